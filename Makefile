@@ -1,0 +1,22 @@
+PYTHON ?= python3
+
+.PHONY: test lint demo
+
+test: .venv/installed
+	.venv/bin/python -m pytest -n auto
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/refund_agent $(ARGS)
+
+.venv/installed: EXTRAS = dev
+.venv-demo/installed: EXTRAS = openai
+
+%/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --quiet -c constraints.txt -e ".[$(EXTRAS)]"
+	touch $@

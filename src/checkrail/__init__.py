@@ -1,0 +1,1 @@
+"""Guard an AI agent from inside its process."""

@@ -1,0 +1,1 @@
+"""What a trace is made of: spans, canonical JSON, redaction, and their files."""

@@ -1,0 +1,38 @@
+"""Helpers that tests share."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+DATA = ROOT.parent / "shared" / "data"
+
+
+def need(present, what):
+    """Skip for want of something outside the project, except in CI, which must have it."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def shared_data(name):
+    need((DATA / name).exists(), f"../shared/data/{name}")
+    return DATA / name
+
+
+def read_spans(folder):
+    """Every span in a trace folder as a dict, in the order of admitting; later lines win."""
+    spans = {}
+    for file in sorted(Path(folder).glob("*.jsonl")):
+        for line in file.read_bytes().splitlines():
+            span = json.loads(line)
+            spans[span["span_id"]] = span
+    return sorted(spans.values(), key=lambda span: span["seq"])
+
+
+def run_cli(*args, **options):
+    command = [sys.executable, "-m", "checkrail", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
