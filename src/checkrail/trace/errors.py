@@ -1,5 +1,9 @@
-"""The base of every error that blames a user's file or option."""
+"""Errors that blame a user's file or option, or the disk under the trace."""
 
 
 class InputError(ValueError):
     """Bad input. The message names the file and the place; commands print it and exit 2."""
+
+
+class TraceError(OSError):
+    """A line that had to reach the trace file did not."""

@@ -69,6 +69,11 @@ class Span(BaseModel):
     asked: dict[str, Any] | None = Field(
         None, description="On an approval: the call's arguments as the approver was shown them."
     )
+    dropped: int | None = Field(
+        None,
+        description="On the span that made an unsampled session worth writing: how many earlier "
+        "spans were known to be gone by then.",
+    )
 
     provider: str | None = None
     model: str | None = None

@@ -1,0 +1,72 @@
+"""Cut a large redacted value down to a preview, keeping the fields that rules read."""
+
+from collections.abc import Collection
+from hashlib import sha256
+from typing import Any
+
+from checkrail.trace.canonical import dump_json, parse_json
+from checkrail.trace.tokens import TOKEN
+from checkrail.trace.values import CUT, escape, snapshot, untag
+
+__all__ = ["CUT", "MAX_BYTES", "cut", "cut_args"]
+
+MAX_BYTES = 8192
+_PREVIEW = 1024
+_LONGEST_TOKEN = 43
+
+Paths = Collection[tuple[str, ...]]
+
+
+def cut(value: Any, keep: Paths = ()) -> Any:
+    """Return the value itself if it is small, or if a path in `keep` ends at it."""
+    if type(value) is str:
+        if len(value) <= MAX_BYTES // 4:
+            return value
+        data = value.encode("utf-8", "replace")
+    elif type(value) is list or (type(value) is dict and CUT not in value):
+        data = dump_json(value)
+    else:
+        return value
+    if len(data) <= MAX_BYTES or any(not path or path[0] == "*" for path in keep):
+        return value
+    note = {"size": len(data), "digest": "sha256:" + sha256(data).hexdigest()}
+    note["preview"] = _preview(data)
+    if type(value) is str:
+        note["text"] = True
+    fields = _fields(value) if keep else {}
+    wanted = sorted({path[0] for path in keep})
+    note["absent"] = [key for key in wanted if key not in fields]
+    kept = {escape(key): cut(fields[key], _below(keep, key)) for key in wanted if key in fields}
+    return {CUT: note, **kept}
+
+
+def cut_args(args: dict[str, Any], keep: Paths = ()) -> dict[str, Any]:
+    """Cut each argument by itself. Paths start at an argument's name."""
+    if len(dump_json(args)) <= MAX_BYTES or any(not path or path[0] == "*" for path in keep):
+        return args
+    return {name: cut(value, _below(keep, name)) for name, value in args.items()}
+
+
+def _below(keep: Paths, key: str) -> Paths:
+    return [path[1:] for path in keep if path[0] == key]
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    if type(value) is str:
+        try:
+            value = snapshot(parse_json(value))
+        except ValueError:
+            return {}
+    if type(value) is dict:
+        value = untag(value)
+    if type(value) is list:
+        return {str(index): item for index, item in enumerate(value)}
+    return value if type(value) is dict else {}
+
+
+def _preview(data: bytes) -> str:
+    text = data[: 4 * (_PREVIEW + _LONGEST_TOKEN)].decode(errors="ignore")
+    token = TOKEN.search(text, _PREVIEW - _LONGEST_TOKEN)
+    while token and token.end() <= _PREVIEW:
+        token = TOKEN.search(text, token.end())
+    return text[: min(token.start(), _PREVIEW) if token else _PREVIEW]

@@ -1,0 +1,301 @@
+"""Snapshots: deep copies of real values as JSON data, in which different values stay different.
+
+What JSON can't say is a dict with a tag, such as {"$date": "2024-05-14"}. A user's key that looks
+like a tag gets one more "$".
+"""
+
+import dataclasses
+import datetime
+import enum
+import ipaddress
+import math
+import numbers
+import operator
+from collections import ChainMap, UserDict, deque
+from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import PurePath
+from types import MappingProxyType, SimpleNamespace
+from typing import Any, Final
+from uuid import UUID
+
+from checkrail.trace.canonical import canonical
+from checkrail.trace.identity import fresh_identity, identity
+
+MAX_DEPTH = 64
+MAX_VALUES = 500_000
+MAX_CHARACTERS = 64_000_000
+
+CUT: Final = "$cut"
+MAP: Final = "$map"
+SECRET: Final = "$secret"
+TYPE: Final = "$type"
+
+
+class _Opaque(enum.Enum):
+    OPAQUE = "opaque"
+
+
+OPAQUE: Final = _Opaque.OPAQUE
+
+_BIG = 10**4000  # Python refuses to print integers much longer than this
+_TEXT_LIKE = (
+    complex,
+    range,
+    Fraction,
+    ipaddress.IPv4Address,
+    ipaddress.IPv6Address,
+    ipaddress.IPv4Network,
+    ipaddress.IPv6Network,
+)
+_URL_MODULES = ("pydantic.networks", "pydantic_core._pydantic_core")
+
+
+def _plain(value: Any) -> Any:
+    return untag(value) if type(value) is dict else value
+
+
+def key_text(key: Any) -> str:
+    """Return the text by which a path names a key that is not a string."""
+    key = _plain(key)
+    return canonical(key).decode(errors="replace") if isinstance(key, dict | list) else str(key)
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "$bytes": _plain,
+    "$date": _plain,
+    "$decimal": Decimal,
+    "$duration": _plain,
+    "$enum": _plain,
+    "$float": float,
+    "$int": lambda digits: int(digits, 16),
+    MAP: lambda pairs: {key_text(key): item for key, item in pairs},
+    "$object": lambda _: OPAQUE,
+    "$path": _plain,
+    SECRET: _plain,
+    "$set": _plain,
+    "$text": _plain,
+    "$uuid": _plain,
+}
+TAGS: Final = frozenset({*_READERS, TYPE, CUT})
+_TAGS_AND_ESCAPES = TAGS | {"$" + tag for tag in TAGS}
+
+
+def snapshot(value: Any) -> Any:
+    """Copy a value as JSON data. Never raises, and never consumes an iterator."""
+    kind = type(value)
+    if kind is str or value is None or kind is bool:
+        return value
+    return _Copier().whole(value)
+
+
+def snapshot_args(args: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Copy a call's arguments, and name those that hold something not readable by value."""
+    copies: dict[str, Any] = {}
+    unreadable = []
+    for name, value in args.items():
+        kind = type(value)
+        if not (
+            kind is str
+            or (kind is int and -_BIG < value < _BIG)
+            or (kind is float and math.isfinite(value))
+            or value is None
+            or kind is bool
+        ):
+            copier = _Copier()
+            value = copier.whole(value)
+            if copier.unreadable:
+                unreadable.append(name)
+        copies[escape(name) if "$" in name else name] = value
+    return copies, unreadable
+
+
+def untag(value: dict[str, Any]) -> Any:
+    """Return what conditions compare, one level deep. Apply it once: it undoes `escape`."""
+    if value.keys().isdisjoint(_TAGS_AND_ESCAPES) or CUT in value:
+        return value
+    for tag in value.keys() & _READERS.keys():
+        try:
+            return _READERS[tag](value[tag])
+        except (ArithmeticError, TypeError, ValueError):  # redaction has replaced the content
+            return OPAQUE
+    return {key[1:] if _is_tag_like(key) else key: value[key] for key in value if key != TYPE}
+
+
+def escape(key: str) -> str:
+    """Return a user's key as a snapshot spells it."""
+    return "$" + key if _is_tag_like(key) else key
+
+
+def _is_tag_like(key: str) -> bool:
+    return key.startswith("$") and "$" + key.lstrip("$") in TAGS
+
+
+def _type_name(kind: type) -> str:
+    try:
+        return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+    except Exception:
+        return "object"
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class _Copier:
+    __slots__ = ("_characters", "_open", "_values", "unreadable")
+
+    def __init__(self) -> None:
+        self.unreadable = False
+        self._values = 0
+        self._characters = 0
+        self._open: list[int] = []
+
+    def whole(self, value: Any) -> Any:
+        try:
+            return self._copy(value)
+        except (_TooLarge, RecursionError):
+            return self._opaque(value, f"too large {fresh_identity()}")
+
+    def _opaque(self, value: Any, name: str) -> dict[str, Any]:
+        self.unreadable = True
+        return {"$object": name, TYPE: _type_name(type(value))}
+
+    def _text(self, text: str) -> str:
+        self._characters += len(text)
+        if self._characters > MAX_CHARACTERS:
+            raise _TooLarge
+        return text
+
+    def _copy(self, value: Any) -> Any:
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise _TooLarge
+        kind = type(value)
+        if kind is str:
+            return self._text(value)
+        if value is None or kind is bool:
+            return value
+        if kind is int:
+            if value.bit_length() <= 64:
+                return value
+            digits = self._text(hex(value))
+            return value if -_BIG < value < _BIG else {"$int": digits}
+        if kind is float:
+            return value if math.isfinite(value) else {"$float": repr(value)}
+        if id(value) in self._open:
+            return self._opaque(value, f"cycle to level {self._open.index(id(value))}")
+        if len(self._open) >= MAX_DEPTH:
+            return self._opaque(value, f"too deep {fresh_identity()}")
+        self._open.append(id(value))
+        try:
+            if kind is dict:
+                return self._mapping(value.items())
+            if kind is list or kind is tuple:
+                return [self._copy(item) for item in value]
+            return self._other(value, kind)
+        except _TooLarge:
+            raise
+        except Exception:  # the object's own code raised, or another thread changed it
+            return self._opaque(value, identity(value))
+        finally:
+            self._open.pop()
+
+    def _mapping(self, items: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+        copy = {}
+        others = []
+        for key, item in items:
+            name = self._copy(key)
+            if type(name) is str and name not in copy:
+                copy[name] = self._copy(item)
+            else:
+                others.append([name, self._copy(item)])
+        if others:
+            return {MAP: sorted([*map(list, copy.items()), *others], key=canonical)}
+        if "$" in "".join(copy):
+            return {escape(name): item for name, item in copy.items()}
+        return copy
+
+    def _other(self, value: Any, kind: type[Any]) -> Any:
+        # A subclass is read through its base, so that methods it overrides are not run.
+        for base, exact in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
+            if issubclass(kind, base):
+                return self._copy(exact(value))
+        if issubclass(kind, enum.Enum):
+            return {"$enum": self._copy(value._value_), TYPE: _type_name(kind)}
+        if hasattr(kind, "get_secret_value"):
+            return {SECRET: self._copy(value.get_secret_value())}
+        if (fields := _fields(value, kind)) is not None:
+            return {**self._mapping(fields), TYPE: _type_name(kind)}
+        if issubclass(kind, dict):
+            return self._mapping(dict.items(value))
+        if issubclass(kind, MappingProxyType | UserDict | ChainMap):
+            return self._mapping(value.items())
+        for sequence in (list, tuple, deque):
+            if issubclass(kind, sequence):
+                return [self._copy(item) for item in sequence.__iter__(value)]
+        for group in (set, frozenset):
+            if issubclass(kind, group):
+                return {"$set": sorted(map(self._copy, group.__iter__(value)), key=canonical)}
+        return self._scalar(value, kind)
+
+    def _scalar(self, value: Any, kind: type[Any]) -> Any:
+        if issubclass(kind, Decimal):
+            number = _decimal(Decimal(value))
+            return {"$decimal": self._text(number)} if type(number) is str else self._copy(number)
+        if issubclass(kind, datetime.date | datetime.time):
+            return {"$date": self._copy(value.isoformat())}
+        if issubclass(kind, datetime.timedelta):
+            microseconds = value // datetime.timedelta(microseconds=1)
+            return {"$duration": self._copy(Decimal(f"{microseconds}e-6"))}
+        if issubclass(kind, bytes | bytearray | memoryview):
+            data = memoryview(value).tobytes()
+            try:
+                return {"$bytes": self._text(data.decode())}
+            except UnicodeDecodeError:  # still as text, so that redaction can search it
+                return {"$bytes": self._text(data.decode("latin-1")), "encoding": "latin-1"}
+        if issubclass(kind, UUID):
+            return {"$uuid": self._copy(str(value))}
+        if issubclass(kind, PurePath):
+            return {"$path": self._copy(str(value))}
+        if issubclass(kind, numbers.Integral):
+            return self._copy(operator.index(value))
+        if issubclass(kind, _TEXT_LIKE) or kind.__module__ in _URL_MODULES:
+            return {"$text": self._copy(str(value)), TYPE: _type_name(kind)}
+        return self._opaque(value, identity(value))
+
+
+def _fields(value: Any, kind: type[Any]) -> Iterable[tuple[str, Any]] | None:
+    """Return the fields of a record of any usual sort, or None if this is no record."""
+    extra = {}
+    if dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(kind)]
+    elif hasattr(kind, "__pydantic_fields__"):
+        names = [name for name in kind.__pydantic_fields__ if name in value.__dict__]
+        extra = value.__pydantic_extra__ or {}
+    elif hasattr(kind, "__attrs_attrs__"):
+        names = [field.name for field in kind.__attrs_attrs__]
+    elif issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        return zip(kind._fields, tuple.__iter__(value), strict=True)
+    elif kind is SimpleNamespace:
+        names = list(vars(value))
+    else:
+        return None
+    return [*((name, object.__getattribute__(value, name)) for name in names), *extra.items()]
+
+
+def _decimal(number: Decimal) -> int | float | str:
+    """Return the JSON number that says exactly this, or else its shortest text."""
+    sign, digits, exponent = number.as_tuple()
+    if not isinstance(exponent, int):
+        return str(number)
+    if not number:
+        return 0
+    kept = len(bytes(digits).rstrip(b"\0"))
+    exponent += len(digits) - kept
+    if exponent >= 0 and number.adjusted() < 4000:
+        return int(number)
+    if Decimal(repr(float(number))) == number:
+        return float(number)
+    return str(Decimal((sign, digits[:kept], exponent)))
