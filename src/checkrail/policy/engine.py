@@ -1,0 +1,256 @@
+"""The engine: a step and the state go in, a verdict and the new state come out.
+
+It does no I/O and reads no clock. A call is `judge`d and, if it runs, `start`ed, in one atomic
+step of the store's; later it is `finish`ed. Live guards, grading and verification all use this.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from checkrail.policy import approvals
+from checkrail.policy.conditions import Condition, why_undecided
+from checkrail.policy.model import Policy
+from checkrail.policy.operators import Comparer
+from checkrail.policy.paths import MISSING, Scope
+from checkrail.policy.rules.base import NOT_SHOWN, Checker, Setting
+from checkrail.policy.selectors import Selector, listed
+from checkrail.policy.steps import (
+    WITHDRAWN,
+    Action,
+    Ending,
+    Finding,
+    Holds,
+    Objection,
+    State,
+    Step,
+    StoreError,
+    Verdict,
+)
+from checkrail.policy.truth import NO, UNDECIDED, YES, Truth
+from checkrail.trace.redaction import Redactor
+from checkrail.trace.span import Status
+
+_APPROVAL_HOLD = "approval"
+_MAX_PLANS = 10_000
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """The rules that concern one tool, so that rules about other tools cost its calls nothing."""
+
+    judges: Sequence[Checker[Any]]
+    watchers: Sequence[Checker[Any]]
+    # Key paths of the arguments and of the result that rules read, which a trace must keep.
+    args_read: frozenset[tuple[str, ...]]
+    result_read: frozenset[tuple[str, ...]]
+    locks: bool
+
+
+class Engine:
+    """Applies a policy.
+
+    With a `redactor`, values are real and stored state is keyed. Without one they come from a
+    redacted trace. `alone` says that other sessions' steps are not given, so that rules with a
+    wider scope can only repeat what was recorded.
+    """
+
+    def __init__(
+        self, policy: Policy, redactor: Redactor | None = None, alone: bool = False
+    ) -> None:
+        self.policy = policy
+        self._alone = alone
+        self._comparer = Comparer(redactor)
+        setting = Setting(policy.groups, self._comparer)
+        self._checkers = [rule.checker(setting) for rule in policy.active_rules]
+        self._by_key = {checker.key: checker for checker in self._checkers}
+        self._writes = Selector(listed(policy.groups.get("write")), {})
+        self._plans: dict[tuple[str, str, bool], Plan] = {}
+
+    def is_write(self, name: str) -> bool:
+        """Whether the policy's `write` group names this tool."""
+        return self._writes.covers(name)
+
+    def plan(self, step: Step) -> Plan:
+        key = (step.name, step.type, step.write)
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= _MAX_PLANS:  # names can come from a model or a file
+                self._plans.clear()
+            plan = self._plans[key] = self._make_plan(step)
+        return plan
+
+    def _make_plan(self, step: Step) -> Plan:
+        read = [
+            path
+            for tools, path in self.policy.readings
+            if Selector(tools, self.policy.groups).covers(step.name, step.type, step.write)
+        ]
+        judges = [checker for checker in self._checkers if checker.judges(step)]
+        return Plan(
+            judges=judges,
+            watchers=[checker for checker in self._checkers if checker.watches(step)],
+            args_read=frozenset(path.keys for path in read if path.root in ("args", "prior")),
+            result_read=frozenset(path.keys for path in read if path.root.endswith("result")),
+            locks=any(checker.locks for checker in judges),
+        )
+
+    def judge(self, step: Step, state: State) -> Verdict:
+        """Run every rule. Nothing is used up. Deny beats ask, and ask beats allow."""
+        findings: list[Finding] = []
+        judged = []
+        for checker in self.plan(step).judges:
+            applies = YES
+            try:
+                if checker.when is not None:
+                    applies = checker.when.evaluate(step, self._comparer)
+                    if applies == NO:
+                        continue
+                if self._alone and checker.scope != "session":
+                    objection, applies = _as_recorded(checker, step), YES
+                else:
+                    objection = checker.check(step, state)
+            except StoreError:
+                raise
+            except Exception as error:
+                name = type(error).__name__
+                objection = Objection(f"the rule itself failed: {name}: {error}", broken=True)
+            if applies & NO:
+                objection = NOT_SHOWN if objection or checker.reserves else None
+            else:
+                judged.append(checker.id)
+            if objection is not None:
+                findings.append(self._finding(checker, objection, applies, step))
+        return (
+            self._decide(step, state, findings, judged)
+            if findings
+            else Verdict("allow", (), judged)
+        )
+
+    def _finding(
+        self, checker: Checker[Any], objection: Objection, applies: Truth, step: Step
+    ) -> Finding:
+        rule = checker.rule
+        reason = objection.reason
+        if rule.message and objection.certain and not objection.broken:
+            reason = rule.message
+        if applies == UNDECIDED and checker.when:
+            reason += f" ({why_undecided(checker.when, step, self._comparer)})"
+        action: Action = "deny" if objection.broken and rule.action == "ask" else rule.action
+        cause = rule.cause or rule.usual_cause
+        return Finding(
+            rule.id, rule.kind, action, reason, cause, objection.certain, objection.broken
+        )
+
+    def _decide(
+        self, step: Step, state: State, findings: list[Finding], judged: list[str]
+    ) -> Verdict:
+        asking = [finding for finding in findings if finding.action == "ask"]
+        findings = [finding for finding in findings if finding.action != "ask"]
+        approval = None
+        if asking:
+            ids = [finding.rule for finding in asking]
+            answer = approvals.answer_for(step, state, ids, self.policy.digest)
+            if step.unreadable:
+                findings += _denying(asking, _unapprovable(step.unreadable))
+            elif answer and not answer["approved"]:
+                findings += _denying(asking, _rejected(answer["by"], answer["reason"]))
+            elif answer and not self._has_lapsed(answer["at"], step.at, ids):
+                approval = answer
+            else:
+                findings += asking
+        actions = {finding.action for finding in findings}
+        if "deny" in actions:
+            return Verdict("deny", findings, judged, approval)
+        return Verdict(
+            "needs_approval" if "ask" in actions else "allow", findings, judged, approval
+        )
+
+    def _has_lapsed(self, given: float | None, now: float | None, asking: list[str]) -> bool:
+        if given is None or now is None:
+            return False
+        terms = (getattr(self.policy.rule(id), "expires", None) for id in asking)
+        return any(term is not None and now - given >= term for term in terms)
+
+    def start(self, step: Step, verdict: Verdict, state: State) -> Holds:
+        """Reserve what a call that is about to run uses, its approval included."""
+        holds: Holds = {}
+        if verdict.approval:
+            holds[_APPROVAL_HOLD] = state.session.pop(verdict.approval["key"], None)
+        for checker in self.plan(step).watchers:
+            hold = checker.start(step, state, checker.id in verdict.judged)
+            if hold is not None:
+                holds[checker.key] = hold
+        return holds
+
+    def finish(self, holds: Holds, ending: Ending, state: State) -> list[dict[str, str]]:
+        """Settle a call, and return the machines that it moved."""
+        changes = []
+        for key, hold in holds.items():
+            checker = self._by_key.get(key)
+            if checker is not None and ending.status in checker.finishes_on:
+                if change := checker.finish(hold, ending, state):
+                    changes.append(change)
+            elif key == _APPROVAL_HOLD and ending.status in WITHDRAWN:
+                state.session[hold["key"]] = hold
+        return changes
+
+    def beyond_session(self, holds: Holds) -> Holds:
+        """The holds that still matter once their session has closed."""
+        checkers = ((self._by_key.get(key), hold) for key, hold in holds.items())
+        return {each.key: hold for each, hold in checkers if each and each.scope != "session"}
+
+    def observe(self, step: Step, ending: Ending, state: State) -> list[dict[str, str]]:
+        """Take in a step that is reported, not asked about: a user turn or a recorded step."""
+        if step.type == "user":
+            state.session[approvals.TURN] = state.session.get(approvals.TURN, 0) + 1
+        if ending.raw_result is MISSING or ending.raw_result is None:
+            ending = replace(ending, raw_result=step.args)  # its fields are all it has to show
+        return self.finish(self.start(step, Verdict("allow"), state), ending, state)
+
+    def status_of(self, step: Step, result: Any) -> tuple[Status, bool]:
+        """The status of a call that returned this, and whether a hidden value could change it."""
+        if self.policy.error_condition is None or step.type in ("model", "final"):
+            return "ok", False
+        scope = Scope()
+        scope.args, scope.context, scope.raw_result = step.args, step.context, result
+        failed, doubtful = self._meets(self.policy.error_condition, scope)
+        if not failed:
+            return "ok", doubtful
+        if not step.write:
+            return "error", False
+        clean, doubtful = self._meets(self.policy.clean_condition, scope)
+        return "error" if clean else "unknown", doubtful
+
+    def is_determined(self, text: Any, context: Any = MISSING) -> bool:
+        """Whether the policy's `determined_when` takes this reply for a conclusion."""
+        scope = Scope()
+        scope.args, scope.context, scope.raw_result = {"text": text}, context, text
+        return self._meets(self.policy.determined_condition, scope)[0]
+
+    def _meets(self, condition: Condition | None, scope: Scope) -> tuple[bool, bool]:
+        truth = condition.evaluate(scope, self._comparer) if condition else NO
+        return truth == YES, truth != YES and bool(truth & YES)
+
+
+def _as_recorded(checker: Checker[Any], step: Step) -> Objection | None:
+    fired = (step.fired_then or {}).get(checker.id)
+    if fired is None:
+        return Objection("it depends on other sessions, which are not at hand", certain=False)
+    return Objection("it fired when the call was made") if fired else None
+
+
+def _denying(asking: list[Finding], reason: str) -> list[Finding]:
+    return [replace(finding, action="deny", reason=reason) for finding in asking]
+
+
+def _rejected(by: str | None, reason: str | None) -> str:
+    why = f" ({reason})" if reason else ""
+    return f"{by or 'the approver'} rejected it{why}; tell the user, and do not try it again"
+
+
+def _unapprovable(names: Sequence[str]) -> str:
+    return (
+        f"it needs approval, but {', '.join(names)} can't be read by value, so it can't be "
+        "approved; mark what is not the model's to choose as `injected`"
+    )

@@ -1,0 +1,52 @@
+"""What a policy's author is told."""
+
+import difflib
+from collections.abc import Iterable
+
+from checkrail.trace.errors import InputError
+
+Location = tuple[str | int, ...]
+
+
+class PolicyError(InputError):
+    """A policy that can't be used. `file`, `line` and `rule` say where, as far as is known."""
+
+    def __init__(self, problem: str, location: Location = (), line: int | None = None) -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.location = location
+        self.line = line
+        self.file: str | None = None
+        self.rule: str | None = None
+
+    def under(self, *keys: str | int) -> "PolicyError":
+        self.location = (*keys, *self.location)
+        return self
+
+    def __str__(self) -> str:
+        keys = self.location
+        if self.rule and keys[:1] in (("rules",), ("trajectory_rules",)):
+            keys = keys[2:]
+        parts = [
+            ":".join(str(part) for part in (self.file, self.line) if part),
+            f"rule {self.rule!r}" if self.rule else "",
+            " > ".join(f"item {key + 1}" if isinstance(key, int) else key for key in keys),
+            self.problem,
+        ]
+        return ": ".join(part for part in parts if part)
+
+
+class PolicyWarning(UserWarning):
+    """A policy that loads, but probably does not do what its author meant."""
+
+
+def suggest(word: object, valid: Iterable[str]) -> str:
+    """Name the valid word nearest to a wrong one, or list them all when none is near."""
+    by_folded = {choice.casefold(): choice for choice in valid}
+    near = difflib.get_close_matches(str(word)[:100].casefold(), by_folded, n=1, cutoff=0.6)
+    if near:
+        return f"did you mean {by_folded[near[0]]!r}?"
+    choices = sorted(by_folded.values())
+    if not choices:
+        return "there are none"
+    return f"expected one of {', '.join(choices[:20])}" + (", ..." if len(choices) > 20 else "")

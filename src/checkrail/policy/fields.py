@@ -1,0 +1,138 @@
+"""The base of every part of a policy, and the kinds of field that several parts have."""
+
+import re
+from collections.abc import Callable, Collection
+from datetime import timedelta
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from checkrail.policy.conditions import parse_condition
+from checkrail.policy.errors import PolicyError, suggest
+from checkrail.policy.paths import Path
+from checkrail.policy.scalars import as_number
+from checkrail.trace.values import snapshot
+
+CALL_ROOTS = ("args", "context")
+WHERE_ROOTS = ("args", "context", "result", "prior")
+
+
+class Part(BaseModel):
+    """Refuses unknown keys, and reports any fault as a PolicyError in a policy author's words."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, validate_by_name=True)
+
+    def __init__(self, /, **data: Any) -> None:
+        try:
+            super().__init__(**data)
+        except ValidationError as invalid:
+            error = _translate(invalid, type(self))
+            if isinstance(data.get("id"), str):
+                error.rule = data["id"]
+            raise error from None
+
+
+def _translate(invalid: ValidationError, model: type[BaseModel]) -> PolicyError:
+    # A misspelt key also leaves the right one missing, and the misspelling is the news.
+    detail = min(invalid.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
+    location = detail["loc"]
+    cause = detail.get("ctx", {}).get("error")
+    if isinstance(cause, PolicyError):
+        return cause.under(*location)
+    if detail["type"] == "extra_forbidden":
+        keys = [field.alias or name for name, field in model.model_fields.items()]
+        return PolicyError(f"unknown key; {suggest(location[-1], keys)}", location)
+    if detail["type"] == "missing":
+        return PolicyError(f"{location[-1]!r} is required", location[:-1])
+    if detail["type"] == "literal_error" and isinstance(detail["input"], str):
+        words = _words(model.model_fields[str(location[0])].annotation)
+        if words:
+            problem = f"unknown value {detail['input']!r}; {suggest(detail['input'], words)}"
+            return PolicyError(problem, location)
+    if detail["type"] in ("model_type", "dict_type"):
+        return PolicyError("expected a map of keys to values", location)
+    return PolicyError(detail["msg"].replace("Input should be", "expected"), location)
+
+
+def _words(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return [word for word in get_args(annotation) if isinstance(word, str)]
+    return [word for inner in get_args(annotation) for word in _words(inner)]
+
+
+def check_names(value: Any) -> Any:
+    names = list(value) if isinstance(value, list | tuple) else [value]
+    if not names or not all(isinstance(name, str) and name.strip() for name in names):
+        raise PolicyError("expected a name or a list of names")
+    for name in names:
+        if "," in name:
+            raise PolicyError(f"{name!r} is one name; write a list as [{name}]")
+    return value if isinstance(value, str) else names
+
+
+def as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+_UNITS = {
+    **dict.fromkeys(("ms",), 0.001),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
+    **dict.fromkeys(("d", "day", "days"), 86400.0),
+    **dict.fromkeys(("w", "week", "weeks"), 604800.0),
+}
+_DURATION_PART = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,9})?) ?([a-z]{1,7}) ?")
+
+
+def seconds(value: Any) -> float:
+    """Read `90s`, `1h30m`, `2 days`, a timedelta or a number of seconds."""
+    total = 0.0
+    if isinstance(value, timedelta):
+        total = value.total_seconds()
+    elif (number := as_number(value)) is not None:
+        total = float(min(number, 10**15))
+    elif isinstance(value, str) and not re.search(r"M\b", value):  # 1M could be a month
+        text = value.strip().lower()
+        parts = _DURATION_PART.findall(text)
+        if not _DURATION_PART.sub("", text) and all(unit in _UNITS for _, unit in parts):
+            total = sum(float(count) * _UNITS[unit] for count, unit in parts)
+    if total <= 0:
+        raise PolicyError(f"expected a length of time such as 30s, 10m, 2h or 1d, not {value!r}")
+    return total
+
+
+def spell_seconds(total: float) -> str:
+    unit = next((unit for unit in "dhm" if total % _UNITS[unit] == 0), "s")
+    return f"{total / _UNITS[unit]:g}{unit}"
+
+
+def condition_from(roots: Collection[str]) -> BeforeValidator:
+    def check(value: Any) -> Any:
+        data = snapshot(value)
+        parse_condition(data, roots)
+        return data
+
+    return BeforeValidator(lambda value: None if value is None else check(value))
+
+
+def paths_from(roots: Collection[str], *words: str) -> Callable[[Any], Any]:
+    def check(value: Any) -> Any:
+        for text in as_list(check_names(value)):
+            if text not in words:
+                Path.parse(text, [*roots, *(word for word in words if "." not in text)])
+        return value
+
+    return check
+
+
+def argument_path(name: str, root: str = "args") -> Path:
+    """The path of an argument given by its bare name, or as `args.name`."""
+    return Path.parse(f"{root}.{name.removeprefix('args.')}", (root,))
+
+
+Names = Annotated[str | list[str], BeforeValidator(check_names)]
+Duration = Annotated[float | str | timedelta, BeforeValidator(seconds)]
+When = Annotated[dict[str, Any] | None, condition_from(CALL_ROOTS)]
+Where = Annotated[dict[str, Any] | None, condition_from(WHERE_ROOTS)]
+StateScope = Literal["session", "actor", "global"]

@@ -1,0 +1,102 @@
+"""Paths such as `args.order.id`, and how they read real, redacted and cut values."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from typing import Any, Final
+
+from checkrail.policy.errors import PolicyError, suggest
+from checkrail.trace.canonical import parse_json
+from checkrail.trace.cutting import CUT
+from checkrail.trace.tokens import token_digest
+from checkrail.trace.values import OPAQUE, untag
+
+
+class Absent(Enum):
+    MISSING = "the call had no such value"
+    HIDDEN = "there may have been a value, but the record does not show it"
+
+
+MISSING: Final = Absent.MISSING
+HIDDEN: Final = Absent.HIDDEN
+
+
+class Scope:
+    """What a path can start from. Subclasses fill in the roots that they have."""
+
+    args: Any = MISSING
+    context: Any = MISSING
+    usage: Any = MISSING
+    raw_result: Any = MISSING
+    # An earlier step is not stored whole: only what `result` and `prior` paths read of it.
+    kept: Mapping[str, Any] | None = None
+
+    @property
+    def prior(self) -> Any:
+        return self.args
+
+    @cached_property
+    def result(self) -> Any:
+        text = self.raw_result
+        if not isinstance(text, str):
+            return text
+        # Number text stays text: operators read it as a number where they need one.
+        if text.lstrip()[:1] in ("{", "[", '"') or text.strip() in ("true", "false", "null"):
+            try:
+                return parse_json(text)
+            except ValueError:
+                pass
+        return text
+
+
+@dataclass(frozen=True, slots=True)
+class Path:
+    text: str
+    root: str
+    keys: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, text: str, roots: Collection[str]) -> "Path":
+        root, *keys = text.split(".")
+        if root not in roots:
+            raise PolicyError(f"a path can't start at {root!r} here; {suggest(root, roots)}")
+        if not all(key and key == key.strip() for key in keys) or "[" in text:
+            raise PolicyError(f"{text!r} is not a path; write one like args.items.0.price")
+        return cls(text, root, tuple(keys))
+
+    @property
+    def is_earlier(self) -> bool:
+        return self.root in ("result", "raw_result", "prior")
+
+    def as_text(self) -> "Path":
+        """The same path, with a result that is JSON text left as text."""
+        return Path("raw_result", "raw_result", ()) if self.text == "result" else self
+
+    def find(self, scope: Scope) -> Any:
+        """The value as it is stored, or MISSING or HIDDEN."""
+        if scope.kept is not None and (self.is_earlier or self.text in scope.kept):
+            return scope.kept.get(self.text, MISSING)
+        value = getattr(scope, self.root)
+        for key in self.keys:
+            value = value[key] if type(value) is dict and key in value else _child(value, key)
+        return value
+
+    def read(self, scope: Scope) -> Any:
+        """The value as operators compare it."""
+        value = self.find(scope)
+        return untag(value) if type(value) is dict else value
+
+
+def _child(value: Any, key: str) -> Any:
+    if isinstance(value, dict):
+        if CUT in value:
+            return MISSING if key in value[CUT].get("absent", ()) else HIDDEN
+        value = untag(value)
+    if isinstance(value, dict):
+        return value.get(key, MISSING)
+    if isinstance(value, list):
+        return value[int(key)] if key.isdecimal() and int(key) < len(value) else MISSING
+    if value is HIDDEN or value is OPAQUE or (isinstance(value, str) and token_digest(value)):
+        return HIDDEN
+    return MISSING

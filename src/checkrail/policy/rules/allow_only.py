@@ -1,0 +1,36 @@
+from collections.abc import Iterator
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
+from checkrail.policy.fields import Names
+from checkrail.policy.rules.base import Checker, Rule, Setting
+from checkrail.policy.selectors import Selector, listed
+from checkrail.policy.steps import Cause, Objection, State, Step
+
+
+class AllowOnly(Rule):
+    """Fires on a tool that is not in `allow`."""
+
+    kind: Literal["allow_only"] = "allow_only"
+    allow: Names = Field(description="Names, globs or $group.")
+
+    usual_cause: ClassVar[Cause] = "policy"
+
+    def checker(self, setting: Setting) -> "AllowOnlyChecker":
+        return AllowOnlyChecker(self, setting)
+
+    def named_tools(self) -> Iterator[tuple[str, str]]:
+        yield from super().named_tools()
+        yield from (("allow", name) for name in listed(self.allow))
+
+
+class AllowOnlyChecker(Checker[AllowOnly]):
+    def __init__(self, rule: AllowOnly, setting: Setting) -> None:
+        super().__init__(rule, setting)
+        self._allowed = Selector(listed(rule.allow), setting.groups)
+
+    def check(self, step: Step, state: State) -> Objection | None:
+        if self._allowed.covers(step.name, step.type, step.write):
+            return None
+        return Objection(f"it is not allowed here; use only {', '.join(listed(self.rule.allow))}")

@@ -1,0 +1,26 @@
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
+from checkrail.policy.fields import Duration
+from checkrail.policy.rules.base import Checker, Rule, Setting
+from checkrail.policy.steps import Cause, Objection, State, Step
+
+
+class RequireApproval(Rule):
+    """Fires on a call that has no approval."""
+
+    kind: Literal["approval"] = "approval"
+    action: Literal["ask", "warn"] = "ask"
+    expires: Duration | None = Field(default=None, description="How long an approval lasts.")
+
+    usual_cause: ClassVar[Cause] = "policy"
+
+    def checker(self, setting: Setting) -> "ApprovalChecker":
+        return ApprovalChecker(self, setting)
+
+
+class ApprovalChecker(Checker[RequireApproval]):
+    def check(self, step: Step, state: State) -> Objection:
+        # The engine answers every rule that asks in one place, with the call's approval.
+        return Objection("it needs approval" + (f" when {self.when}" if self.when else ""))

@@ -1,0 +1,219 @@
+"""A rule kind is a `Rule`, as policies state it, and a `Checker` that applies it."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from pydantic import Field, model_validator
+
+from checkrail.policy.conditions import Condition, parse_condition, paths_in
+from checkrail.policy.errors import PolicyError
+from checkrail.policy.fields import CALL_ROOTS, Names, Part, When
+from checkrail.policy.operators import Comparer
+from checkrail.policy.paths import HIDDEN, MISSING, Absent, Path, Scope
+from checkrail.policy.scalars import as_number, number_text
+from checkrail.policy.selectors import EVERY_TOOL, Selector, listed
+from checkrail.policy.steps import Action, Cause, Ending, Objection, State, Step, Table
+from checkrail.trace.canonical import canonical
+from checkrail.trace.cutting import CUT
+from checkrail.trace.tokens import OPAQUE_KINDS, TOKEN, token_digest
+from checkrail.trace.values import OPAQUE, snapshot
+
+# A path that a rule reads, and the tools that it reads it of.
+Reading = tuple[Sequence[str], Path]
+
+NOT_SHOWN = Objection("it depends on a value that the record does not show", certain=False)
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(canonical(snapshot(value))).hexdigest()
+
+
+class Rule(Part):
+    id: str = Field(min_length=1, max_length=200, description="Names the rule in refusals.")
+    kind: str
+    tools: Names | None = Field(
+        default=None, description="What it can refuse: names, globs or $group. Default: every tool."
+    )
+    when: When = Field(default=None, description="Applies unless this condition is false.")
+    message: str | None = Field(default=None, description="What to tell the model when it fires.")
+    action: Action = "deny"
+    cause: Cause | None = Field(default=None, description="What to look at when it fires.")
+
+    usual_cause: ClassVar[Cause] = "prompt"
+    # Stored state stays with a rule while its id and these fields do. Lowering a cap, for
+    # instance, must not forget what was spent.
+    state_fields: ClassVar[frozenset[str]] = frozenset()
+
+    def checker(self, setting: "Setting") -> "Checker[Any]":
+        raise NotImplementedError
+
+    @property
+    def covered(self) -> Sequence[str]:
+        return listed(self.tools) or EVERY_TOOL
+
+    @property
+    def spans_sessions(self) -> bool:
+        return getattr(self, "scope", "session") != "session"
+
+    @cached_property
+    def condition(self) -> Condition | None:
+        return parse_condition(self.when, CALL_ROOTS) if self.when else None
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of(self.model_dump(exclude_defaults=True) | {"kind": self.kind})
+
+    def state_shape(self) -> Any:
+        return self.model_dump(include=set(self.state_fields), exclude_defaults=True)
+
+    def named_tools(self) -> Iterator[tuple[str, str]]:
+        """Each name, glob and group that the rule mentions, with the key that it stands under."""
+        for name in listed(self.tools):
+            yield "tools", name
+
+    def readings(self) -> Iterator[Reading]:
+        for path in paths_in(self.condition):
+            yield self.covered, path
+
+    @model_validator(mode="after")
+    def _name_the_tools_whose_arguments_are_read(self) -> Self:
+        for tools, path in self.readings():
+            if tools is EVERY_TOOL and path.root == "args":
+                raise PolicyError(f"the rule reads {path.text}, so it must say of which 'tools'")
+        return self
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """What the rules of one engine share."""
+
+    groups: Mapping[str, str | list[str]]
+    comparer: Comparer
+
+
+R = TypeVar("R", bound=Rule)
+
+
+class Checker(Generic[R]):
+    """Applies one rule. Its methods do no I/O, and their cost does not grow with the session.
+
+    A store may run them twice for one call, so all that they change is in `state`.
+    """
+
+    # Whether a call that the rule lets through changes what it says of later ones.
+    reserves = False
+    # Whether other calls are refused while one runs, so that its death must be noticed.
+    locks = False
+    # The statuses that `finish` wants to hear of.
+    finishes_on: frozenset[str] = frozenset()
+
+    def __init__(self, rule: R, setting: Setting) -> None:
+        self.rule = rule
+        self.id = rule.id
+        self.when = rule.condition
+        self.comparer = setting.comparer
+        self.tools = Selector(rule.covered, setting.groups)
+        self.key = f"{rule.id}@{digest_of([rule.kind, rule.state_shape()])[:8]}/"
+        self.scope: str = getattr(rule, "scope", "session")
+
+    def judges(self, step: Step) -> bool:
+        """Whether the rule can refuse steps of this name, type and `write`."""
+        return self.tools.covers(step.name, step.type, step.write)
+
+    def watches(self, step: Step) -> bool:
+        """Whether `start` must hear of steps of this name, type and `write`."""
+        return self.reserves and self.judges(step)
+
+    def check(self, step: Step, state: State) -> Objection | None:
+        raise NotImplementedError
+
+    def start(self, step: Step, state: State, applies: bool) -> Any:
+        """Reserve what a call uses. Return what `finish` will need, as JSON, or None."""
+        return None
+
+    def finish(self, hold: Any, ending: Ending, state: State) -> dict[str, str] | None:
+        """Settle a call. Return a change of state, where the trace should show one."""
+        return None
+
+    def table(self, state: State) -> Table:
+        return state.session if self.scope == "session" else state.shared
+
+    def subject(self, paths: Sequence[Path], scope: Scope, state: State) -> str | Absent:
+        """The state key for the thing that these paths name. It gives no value away."""
+        return self.key_for([path.read(scope) for path in paths], state)
+
+    def scoped_subject(self, paths: Sequence[Path], step: Step, state: State) -> str | Absent:
+        values = [path.read(step) for path in paths]
+        if self.scope == "actor":
+            values.append(step.actor)
+        return self.key_for(values, state)
+
+    def key_for(self, values: Sequence[Any], state: State) -> str | Absent:
+        key = self.key
+        redactor = self.comparer.redactor
+        for position, value in enumerate(values):
+            if type(value) is not str:
+                if value is None or value is MISSING or value is OPAQUE or value != value:
+                    return MISSING
+                if self.comparer.is_hidden(value):
+                    return HIDDEN
+                # Order 7 and order "7" are one order.
+                number = as_number(value)
+                value = value if number is None else number_text(number)
+            digest = token_digest(value) if type(value) is str else None
+            if redactor is None and self._forms_are_mixed(position, value, digest, state):
+                return HIDDEN
+            key += (digest or self.fingerprint(value)) + "/"
+        return key
+
+    def _forms_are_mixed(self, position: int, value: Any, digest: str | None, state: State) -> bool:
+        """Whether a trace shows this value plainly for one tool, and as a token for another."""
+        token = TOKEN.fullmatch(value) if digest else None
+        if token and token["kind"] not in OPAQUE_KINDS:
+            return False
+        form, other = ("token", "plain") if token else ("plain", "token")
+        state.session[f"{self.key}{form}{position}"] = True
+        return bool(state.session.get(f"{self.key}{other}{position}"))
+
+    def fingerprint(self, value: Any) -> str:
+        redactor = self.comparer.redactor
+        return redactor.fingerprint(value) if redactor else digest_of(value)[:16]
+
+    def no_subject(self, absent: Absent, paths: Iterable[Path], step: Step) -> Objection:
+        if absent is HIDDEN:
+            return NOT_SHOWN
+        if self.scope == "actor" and step.actor is None:
+            return Objection("the rule is kept per actor, and this session has none", broken=True)
+        needed = " and ".join(path.text for path in paths)
+        return Objection(f"the rule needs a value for {needed}", broken=True)
+
+    def keep(self, paths: Iterable[Path], scope: Scope) -> dict[str, Any]:
+        """What these paths find, fit to be stored: credentials become tokens."""
+        redactor = self.comparer.redactor
+        kept = {}
+        for path in paths:
+            value = path.find(scope)
+            if value is HIDDEN:
+                kept[path.text] = _STORED_HIDDEN
+            elif value is not MISSING:
+                name = path.keys[-1] if path.keys else None
+                kept[path.text] = redactor.seal(value, name) if redactor else value
+        return kept
+
+
+# Reads like a value that was cut away whole, and unlike HIDDEN it is JSON.
+_STORED_HIDDEN: dict[str, Any] = {CUT: {}}
+
+
+class Recalled(Scope):
+    """What was kept of an earlier step, beside the `args` and `context` of a later call."""
+
+    def __init__(self, kept: Mapping[str, Any], later: Scope | None = None) -> None:
+        self.kept = {
+            path: HIDDEN if value == _STORED_HIDDEN else value for path, value in kept.items()
+        }
+        if later:
+            self.args, self.context = later.args, later.context

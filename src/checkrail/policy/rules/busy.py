@@ -1,0 +1,36 @@
+"""Calls about one subject that are running or whose outcome is unknown."""
+
+from checkrail.policy.steps import CONCLUSIVE, Ending, Table
+
+FINISHES_ON = CONCLUSIVE | {"unknown"}
+
+
+def why_busy(table: Table, key: str) -> str | None:
+    entry = table.get(f"{key}busy")
+    if entry is None:
+        return None
+    _, tool, span_id, is_unknown = entry
+    if is_unknown:
+        return (
+            f"{tool} (span {span_id}) may already have taken effect; "
+            "do not try again until someone has checked and reconciled it"
+        )
+    return f"{tool} (span {span_id}) is still running; wait for its result"
+
+
+def occupy(table: Table, key: str, tool: str, span_id: str) -> None:
+    # More than one at a time happens only in shadow mode, or under a rule that warns or asks.
+    count, *first = table.get(f"{key}busy", [0, tool, span_id, False])
+    table[f"{key}busy"] = [count + 1, *first]
+
+
+def release(table: Table, key: str, span_id: str, ending: Ending) -> None:
+    entry = table.get(f"{key}busy")
+    if entry is None:
+        return
+    if ending.status == "unknown":
+        table[f"{key}busy"] = [entry[0], entry[1], span_id, True]
+    elif entry[0] > 1:
+        table[f"{key}busy"] = [entry[0] - 1, *entry[1:]]
+    else:
+        table.pop(f"{key}busy", None)

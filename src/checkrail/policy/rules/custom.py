@@ -1,0 +1,70 @@
+import copy
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
+
+from checkrail.policy.paths import HIDDEN
+from checkrail.policy.rules.base import NOT_SHOWN, Checker, Rule, Setting
+from checkrail.policy.steps import Cause, Objection, State, Step
+from checkrail.trace.canonical import dump_json
+from checkrail.trace.cutting import CUT
+from checkrail.trace.tokens import TOKEN
+
+
+@dataclass(frozen=True, slots=True)
+class ProposedCall:
+    """What a predicate is shown: a copy of the call, with its values as JSON data."""
+
+    tool: str
+    args: dict[str, Any]
+    context: dict[str, Any]
+    actor: str | None
+    write: bool
+
+
+class Custom(Rule):
+    """Fires when a predicate, given in code, returns anything but True."""
+
+    kind: Literal["custom"] = "custom"
+    predicate: SkipJsonSchema[Callable[[ProposedCall], object] | None] = Field(
+        default=None, exclude=True
+    )
+
+    usual_cause: ClassVar[Cause] = "policy"
+
+    def checker(self, setting: Setting) -> "CustomChecker":
+        return CustomChecker(self, setting)
+
+
+class CustomChecker(Checker[Custom]):
+    def check(self, step: Step, state: State) -> Objection | None:
+        if self.rule.predicate is None:
+            return Objection("its predicate is in code that is not at hand", certain=False)
+        if self._hides_values(step):
+            return NOT_SHOWN
+        args, context = copy.deepcopy(
+            (step.args, step.context if type(step.context) is dict else {})
+        )
+        answer = self.rule.predicate(ProposedCall(step.name, args, context, step.actor, step.write))
+        if answer is True:
+            return None
+        if answer is False or (isinstance(answer, str) and answer):
+            return Objection(answer or "a custom check refused it")
+        if inspect.iscoroutine(answer):
+            answer.close()
+            return Objection("the rule's predicate is async, and must not be", broken=True)
+        returned = type(answer).__name__
+        return Objection(f"the rule's predicate returned {returned}, not a bool", broken=True)
+
+    def _hides_values(self, step: Step) -> bool:
+        """Code can't be asked which values it reads, so any hidden one leaves it undecided."""
+        if step.args is HIDDEN or step.context is HIDDEN:
+            return True
+        if self.comparer.redactor:
+            return False
+        text = dump_json([step.args, step.context if type(step.context) is dict else {}]).decode()
+        return f'"{CUT}":' in text or bool(TOKEN.search(text))

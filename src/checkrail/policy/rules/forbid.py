@@ -1,0 +1,22 @@
+from typing import ClassVar, Literal
+
+from checkrail.policy.rules.base import Checker, Rule, Setting
+from checkrail.policy.steps import Cause, Objection, State, Step
+
+
+class Forbid(Rule):
+    """Fires on every call that `tools` and `when` cover."""
+
+    kind: Literal["forbid"] = "forbid"
+
+    usual_cause: ClassVar[Cause] = "policy"
+
+    def checker(self, setting: Setting) -> "ForbidChecker":
+        return ForbidChecker(self, setting)
+
+
+class ForbidChecker(Checker[Forbid]):
+    def check(self, step: Step, state: State) -> Objection:
+        if self.when:
+            return Objection(f"it is forbidden when {self.when}; do not try it that way again")
+        return Objection("it is forbidden; do not call it again")

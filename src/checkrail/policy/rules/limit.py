@@ -1,0 +1,208 @@
+from collections.abc import Iterator
+from decimal import Context, Decimal
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from checkrail.policy.errors import PolicyError
+from checkrail.policy.fields import CALL_ROOTS, Duration, StateScope, paths_from, spell_seconds
+from checkrail.policy.paths import HIDDEN, MISSING, Absent, Path
+from checkrail.policy.rules.base import NOT_SHOWN, Checker, Reading, Rule, Setting
+from checkrail.policy.scalars import as_number, number_text
+from checkrail.policy.selectors import listed
+from checkrail.policy.steps import CONCLUSIVE, WITHDRAWN, Ending, Objection, State, Step, Table
+
+_SUM_ROOTS = ("args", "context", "usage", "result")
+# Wide enough that no sum of floats or of decimal text is ever rounded.
+_EXACT = Context(prec=1000)
+
+Amount = int | Decimal
+
+
+def _check_max(value: Any) -> Amount:
+    number = as_number(value)
+    if number is None or number < 0:
+        raise PolicyError(f"expected a number that is not negative, like 1500.50, not {value!r}")
+    return number
+
+
+class Limit(Rule):
+    """Fires when the count of calls, or the `sum` of a path, would pass `max`."""
+
+    kind: Literal["limit"] = "limit"
+    max: Annotated[int | float | Decimal, BeforeValidator(_check_max)]
+    sum: Annotated[str, BeforeValidator(paths_from(_SUM_ROOTS))] | None = Field(
+        default=None, description="The path to add up. Default: count calls."
+    )
+    per: Annotated[str | list[str], BeforeValidator(paths_from(CALL_ROOTS, "tool"))] | None = Field(
+        default=None, description="A separate limit for each value of this path, or each `tool`."
+    )
+    window: Duration | None = Field(default=None, description="Only calls this recent count.")
+    scope: StateScope = "session"
+
+    state_fields: ClassVar[frozenset[str]] = frozenset({"sum", "per", "scope"})
+
+    def checker(self, setting: Setting) -> "LimitChecker":
+        return LimitChecker(self, setting)
+
+    def state_shape(self) -> Any:
+        return [super().state_shape(), self.window is not None]
+
+    @cached_property
+    def summed(self) -> Path | None:
+        return Path.parse(self.sum, _SUM_ROOTS) if self.sum else None
+
+    @cached_property
+    def per_paths(self) -> list[Path]:
+        return [Path.parse(text, CALL_ROOTS) for text in listed(self.per) if text != "tool"]
+
+    def readings(self) -> Iterator[Reading]:
+        yield from super().readings()
+        for path in filter(None, [self.summed, *self.per_paths]):
+            yield self.covered, path
+
+    @model_validator(mode="after")
+    def _sum_usage_of_models_only(self) -> Self:
+        if self.summed and self.summed.root == "usage" and not self.tools:
+            raise PolicyError("only model calls have usage; add 'tools: $model'", ("sum",))
+        return self
+
+
+class LimitChecker(Checker[Limit]):
+    """Keeps `[total, first, end]` for each subject.
+
+    With a window, entries `first` to `end` are a queue of `[time, amount]`, each under a key of
+    its own, so that a call touches only the entries that have just lapsed.
+    """
+
+    reserves = True
+
+    def __init__(self, rule: Limit, setting: Setting) -> None:
+        super().__init__(rule, setting)
+        self._max = cast(Amount, rule.max)
+        self._window = cast(float | None, rule.window)
+        self._sum = rule.summed
+        self._per = rule.per_paths
+        self._per_tool = "tool" in listed(rule.per)
+        self._has_subjects = bool(self._per) or rule.scope == "actor"
+        # Tokens are known only once a call has ended, so such a budget refuses when it is spent.
+        self._charged_after = self._sum is not None and self._sum.root in ("usage", "result")
+        if self._charged_after:
+            self.finishes_on = CONCLUSIVE | {"unknown"}
+        else:
+            self.finishes_on = WITHDRAWN | {"error"} if self._sum else WITHDRAWN
+
+    def _account(self, step: Step, state: State) -> str | Absent:
+        key = self.scoped_subject(self._per, step, state) if self._has_subjects else self.key
+        return f"{key}{step.name}/" if self._per_tool and type(key) is str else key
+
+    def _cost(self, step: Step) -> Any:
+        if self._sum is None:
+            return 1
+        return 0 if self._charged_after else self.comparer.amount(self._sum.read(step))
+
+    def check(self, step: Step, state: State) -> Objection | None:
+        key = self._account(step, state)
+        if not isinstance(key, str):
+            return self.no_subject(key, self._per, step)
+        cost = self._cost(step)
+        if cost is MISSING or (cost is not HIDDEN and cost < 0):
+            return Objection(f"{self.rule.sum} must be a number that is not negative", broken=True)
+        table = self.table(state)
+        spent = _load(self._current(table, key, step.at)[0])
+        if cost is HIDDEN:
+            return NOT_SHOWN
+        if not self._charged_after:
+            return self._over(spent, step) if _add(spent, cost) > self._max else None
+        if spent >= self._max:
+            return self._over(spent, step)
+        unmetered = table.get(f"{key}unmetered")
+        if unmetered is None or self._has_lapsed(unmetered[0], step.at):
+            return None
+        reason = f"an earlier call reported no {self.rule.sum}, so what is left is not known"
+        return Objection(reason, certain=False)
+
+    def _over(self, spent: Amount, step: Step) -> Objection:
+        cap = number_text(self._max) + (f" for {self.rule.sum}" if self._sum else " calls")
+        if self.rule.per:
+            cap += f" per {' and '.join(listed(self.rule.per))}"
+        if self._window:
+            cap += f" in {spell_seconds(self._window)}"
+        left = _subtract(self._max, spent)
+        advice = f"{number_text(left)} is left" if self._sum and left > 0 else "nothing is left"
+        timed = self._window is None or step.at is not None or spent == 0
+        return Objection(f"it would pass the limit of {cap}; {advice}", certain=timed)
+
+    def _has_lapsed(self, then: float | None, now: float | None) -> bool:
+        if self._window is None or then is None or now is None:
+            return False
+        return now - then >= self._window
+
+    def _current(self, table: Table, key: str, now: float | None) -> Any:
+        account = table.get(key, _UNUSED)
+        if self._window is None:
+            return account
+        total, first, end = account
+        while first < end and self._has_lapsed(table.get(f"{key}#{first}")[0], now):
+            total = _store(_subtract(_load(total), _load(table.pop(f"{key}#{first}", None)[1])))
+            first += 1
+        if first != account[1]:
+            account = table[key] = [total, first, end]
+        return account
+
+    def _charge(self, table: Table, key: str, cost: Amount, at: float | None) -> int:
+        total, first, end = table.get(key, _UNUSED)
+        entry: int = end
+        if self._window is not None:
+            table[f"{key}#{entry}"] = [at, _store(cost)]
+            end += 1
+        table[key] = [_store(_add(_load(total), cost)), first, end]
+        return entry
+
+    def start(self, step: Step, state: State, applies: bool) -> Any:
+        if not applies:
+            return None
+        key, cost = self._account(step, state), self._cost(step)
+        # Only shadow mode gets here with a cost that is refused. It must not refill the budget.
+        if not isinstance(key, str) or type(cost) is Absent or cost < 0:
+            return None
+        if self._charged_after:
+            return [key]
+        return [key, _store(cost), self._charge(self.table(state), key, cost, step.at)]
+
+    def finish(self, hold: Any, ending: Ending, state: State) -> None:
+        table = self.table(state)
+        if self._sum and self._charged_after:
+            cost = self.comparer.amount(self._sum.read(ending))
+            if type(cost) is not Absent and cost >= 0:
+                self._charge(table, hold[0], cost, ending.at)
+            elif ending.status == "ok":
+                table[f"{hold[0]}unmetered"] = [ending.at]
+            return
+        key, cost, entry = hold
+        total, first, end = table.get(key)
+        if self._window is not None:
+            if entry < first:
+                return
+            table[f"{key}#{entry}"] = [table.get(f"{key}#{entry}")[0], 0]
+        table[key] = [_store(_subtract(_load(total), _load(cost))), first, end]
+
+
+_UNUSED = (0, 0, 0)
+
+
+def _add(left: Amount, right: Amount) -> Amount:
+    return left + right if type(left) is int and type(right) is int else _EXACT.add(left, right)
+
+
+def _subtract(left: Amount, right: Amount) -> Amount:
+    return _add(left, -right if type(right) is int else _EXACT.minus(right))
+
+
+def _store(amount: Amount) -> int | str:
+    return amount if type(amount) is int else str(amount)
+
+
+def _load(stored: int | str) -> Amount:
+    return stored if isinstance(stored, int) else Decimal(stored)

@@ -1,0 +1,182 @@
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from checkrail.policy.conditions import Condition, parse_condition, paths_in
+from checkrail.policy.fields import (
+    CALL_ROOTS,
+    WHERE_ROOTS,
+    Names,
+    Part,
+    StateScope,
+    Where,
+    paths_from,
+)
+from checkrail.policy.paths import HIDDEN, MISSING, Path, Scope
+from checkrail.policy.rules import busy
+from checkrail.policy.rules.base import NOT_SHOWN, Checker, Reading, Recalled, Rule, Setting
+from checkrail.policy.selectors import Selector, listed
+from checkrail.policy.steps import Cause, Ending, Objection, State, Step
+from checkrail.policy.truth import YES, Truth
+
+# A call moved the machine, and the result that would say where to is not known.
+LOST = "?"
+
+
+class Transition(Part):
+    from_: Names = Field(alias="from")
+    call: Names
+    where: Where = Field(default=None, description="What must hold of the call and its result.")
+    to: str
+
+    @cached_property
+    def qualifier(self) -> Condition | None:
+        return parse_condition(self.where, WHERE_ROOTS) if self.where else None
+
+
+class Machine(Rule):
+    """Fires when no transition leaves the current state for this call."""
+
+    kind: Literal["machine"] = "machine"
+    tools: Names = Field(description="The calls that the machine can refuse.")
+    per: Annotated[str | list[str], BeforeValidator(paths_from(CALL_ROOTS))] | None = Field(
+        default=None, description="One machine for each value of this path."
+    )
+    initial: str
+    transitions: list[Transition] = Field(min_length=1, description="The first that fits is taken.")
+    scope: StateScope = "session"
+
+    usual_cause: ClassVar[Cause] = "state"
+    state_fields: ClassVar[frozenset[str]] = frozenset({"per", "scope"})
+
+    def checker(self, setting: Setting) -> "MachineChecker":
+        return MachineChecker(self, setting)
+
+    @cached_property
+    def per_paths(self) -> list[Path]:
+        return [Path.parse(text, CALL_ROOTS) for text in listed(self.per)]
+
+    def named_tools(self) -> Iterator[tuple[str, str]]:
+        yield from super().named_tools()
+        for transition in self.transitions:
+            yield from (("transitions", name) for name in listed(transition.call))
+
+    def readings(self) -> Iterator[Reading]:
+        yield from super().readings()
+        yield from ((self.covered, path) for path in self.per_paths)
+        for transition in self.transitions:
+            for path in self.per_paths + paths_in(transition.qualifier):
+                yield listed(transition.call), path
+
+
+class MachineChecker(Checker[Machine]):
+    """Keeps the state of each subject, and which of the machine's own calls are unsettled."""
+
+    reserves = True
+    locks = True
+    finishes_on = busy.FINISHES_ON
+
+    def __init__(self, rule: Machine, setting: Setting) -> None:
+        super().__init__(rule, setting)
+        self._per = rule.per_paths
+        self._moves = [(Selector(listed(t.call), setting.groups), t) for t in rule.transitions]
+
+    def watches(self, step: Step) -> bool:
+        return self.judges(step) or bool(self._transitions(step.name, step.type, step.write))
+
+    def _transitions(self, name: str, type: str, write: bool) -> list[Transition]:
+        return [move for calls, move in self._moves if calls.covers(name, type, write)]
+
+    def _fits(self, transition: Transition, scope: Scope) -> Truth:
+        where = transition.qualifier
+        return where.evaluate(scope, self.comparer) if where else YES
+
+    def check(self, step: Step, state: State) -> Objection | None:
+        key = self.scoped_subject(self._per, step, state)
+        if key is HIDDEN and self.scope == "session" and not state.session.get(f"{self.key}moved"):
+            # Nothing has moved yet, so whichever subject this is, it is in the initial state.
+            return self._stuck(self.rule.initial, step) or NOT_SHOWN
+        if not isinstance(key, str):
+            return self.no_subject(key, self._per, step)
+        table = self.table(state)
+        if reason := busy.why_busy(table, key):
+            return Objection(reason)
+        if state.session.get(f"{self.key}unplaced"):
+            return NOT_SHOWN
+        return self._stuck(table.get(key, self.rule.initial), step)
+
+    def _stuck(self, current: str, step: Step) -> Objection | None:
+        if current == LOST:
+            return Objection("the state depends on a result that is not known", certain=False)
+        # The result is yet to come, so only what `where` says of the call itself can refuse it.
+        pending = Scope()
+        pending.args, pending.context, pending.raw_result = step.args, step.context, HIDDEN
+        doubtful = False
+        for transition in self._transitions(step.name, step.type, step.write):
+            if current in listed(transition.from_):
+                truth = self._fits(transition, pending)
+                if truth == YES or (truth & YES and not self._reads_hidden(transition, step)):
+                    return None
+                doubtful = doubtful or bool(truth & YES)
+        if doubtful:
+            return NOT_SHOWN
+        ways_on = [
+            " or ".join(listed(way.call)) + (f" where {way.qualifier}" if way.where else "")
+            for way in self.rule.transitions
+            if current in listed(way.from_)
+        ]
+        advice = f"what can come next is {'; '.join(ways_on)}" if ways_on else "that state is final"
+        return Objection(f"it is not possible in the state {current!r}; {advice}")
+
+    def _reads_hidden(self, transition: Transition, step: Step) -> bool:
+        paths = paths_in(transition.qualifier)
+        return any(self.comparer.is_hidden(path.find(step)) for path in paths)
+
+    def start(self, step: Step, state: State, applies: bool) -> Any:
+        key = self.scoped_subject(self._per, step, state)
+        if key is MISSING:
+            return None
+        if key is HIDDEN:
+            state.session[f"{self.key}unplaced"] = state.session[f"{self.key}moved"] = True
+            return None
+        table = self.table(state)
+        own = self.judges(step)
+        if own:
+            busy.occupy(table, key, step.name, step.id)
+        transitions = self._transitions(step.name, step.type, step.write)
+        read = [path for each in transitions for path in paths_in(each.qualifier)]
+        return {
+            "key": key,
+            "id": step.id if own else None,
+            "call": [step.name, step.type, step.write],
+            "from": table.get(key, self.rule.initial),
+            "kept": self.keep(read, step),
+        }
+
+    def finish(self, hold: Any, ending: Ending, state: State) -> dict[str, str] | None:
+        table, key = self.table(state), hold["key"]
+        if hold["id"]:
+            busy.release(table, key, hold["id"], ending)
+        if ending.status != "ok":
+            return None
+        current = table.get(key, self.rule.initial)
+        target = self._target(current, hold, ending)
+        if target is None and hold["id"] and current != LOST:
+            # Another tool moved the machine while this call ran. What it did must still count.
+            target = self._target(hold["from"], hold, ending)
+        if target is None or target == current:
+            return None
+        table[key] = target
+        state.session[f"{self.key}moved"] = True
+        return {"rule": self.id, "from": current, "to": target}
+
+    def _target(self, current: str, hold: dict[str, Any], ending: Ending) -> str | None:
+        for transition in self._transitions(*hold["call"]):
+            if current in listed(transition.from_):
+                results = self.keep(paths_in(transition.qualifier), ending)
+                truth = self._fits(transition, Recalled(hold["kept"] | results))
+                if truth & YES:
+                    return transition.to if truth == YES else LOST
+        return None

@@ -1,0 +1,66 @@
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from checkrail.policy.fields import Names, StateScope, argument_path
+from checkrail.policy.paths import HIDDEN, Absent
+from checkrail.policy.rules import busy
+from checkrail.policy.rules.base import Checker, Reading, Rule, Setting
+from checkrail.policy.selectors import listed
+from checkrail.policy.steps import Cause, Ending, Objection, State, Step
+
+
+class NoBlindRetry(Rule):
+    """Fires on a write while an identical one, or one about the `same` thing, is not settled."""
+
+    kind: Literal["no_blind_retry"] = "no_blind_retry"
+    same: Names | None = Field(default=None, description="Arguments that name the thing written.")
+    scope: StateScope = "session"
+
+    usual_cause: ClassVar[Cause] = "tool"
+    state_fields: ClassVar[frozenset[str]] = frozenset({"same", "scope"})
+
+    def checker(self, setting: Setting) -> "NoBlindRetryChecker":
+        return NoBlindRetryChecker(self, setting)
+
+    def readings(self) -> Iterator[Reading]:
+        yield from super().readings()
+        yield from ((self.covered, argument_path(name)) for name in listed(self.same))
+
+
+class NoBlindRetryChecker(Checker[NoBlindRetry]):
+    reserves = True
+    locks = True
+    finishes_on = busy.FINISHES_ON
+
+    def __init__(self, rule: NoBlindRetry, setting: Setting) -> None:
+        super().__init__(rule, setting)
+        self._same = [argument_path(name) for name in listed(rule.same)]
+
+    def judges(self, step: Step) -> bool:
+        return step.write and super().judges(step)
+
+    def _written(self, step: Step, state: State) -> str | Absent:
+        key = self.scoped_subject(self._same, step, state)
+        if self._same or not isinstance(key, str):
+            return key
+        return f"{key}{step.name}/{step.args_hash}/" if step.args_hash else HIDDEN
+
+    def check(self, step: Step, state: State) -> Objection | None:
+        key = self._written(step, state)
+        if not isinstance(key, str):
+            return self.no_subject(key, self._same, step)
+        reason = busy.why_busy(self.table(state), key)
+        return Objection(reason) if reason else None
+
+    def start(self, step: Step, state: State, applies: bool) -> Any:
+        # A write outside `when` is never refused, but it can still be the one that is retried.
+        key = self._written(step, state)
+        if not isinstance(key, str):
+            return None
+        busy.occupy(self.table(state), key, step.name, step.id)
+        return [key, step.id]
+
+    def finish(self, hold: Any, ending: Ending, state: State) -> None:
+        busy.release(self.table(state), hold[0], hold[1], ending)

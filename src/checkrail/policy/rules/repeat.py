@@ -1,0 +1,127 @@
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from checkrail.policy.approvals import TURN
+from checkrail.policy.fields import Names, argument_path, as_list
+from checkrail.policy.paths import HIDDEN, MISSING
+from checkrail.policy.rules.base import NOT_SHOWN, Checker, Rule, Setting
+from checkrail.policy.selectors import listed
+from checkrail.policy.steps import WITHDRAWN, Ending, Objection, State, Step
+
+Reset = Literal["new_result", "new_call", "user"]
+_SPANS_CITED = 3
+
+
+class Repeat(Rule):
+    """Fires when `max` identical calls have started already, adjacent or not."""
+
+    kind: Literal["repeat"] = "repeat"
+    max: int = Field(ge=1, strict=True)
+    ignore: Names | None = Field(default=None, description="Arguments that make no difference.")
+    reset_on: Annotated[
+        list[Reset], BeforeValidator(as_list, json_schema_input_type=Reset | list[Reset])
+    ] = Field(default=[], description="What starts the count afresh.")
+
+    state_fields: ClassVar[frozenset[str]] = frozenset({"ignore", "reset_on"})
+
+    def checker(self, setting: Setting) -> "RepeatChecker":
+        return RepeatChecker(self, setting)
+
+
+class RepeatChecker(Checker[Repeat]):
+    """Keeps `[count, epoch, latest span ids]` for each call.
+
+    A reset moves the epoch on instead of visiting every count: one from another epoch is zero.
+    """
+
+    reserves = True
+
+    def __init__(self, rule: Repeat, setting: Setting) -> None:
+        super().__init__(rule, setting)
+        self._ignored = [argument_path(name).keys for name in listed(rule.ignore)]
+        self._on_user = "user" in rule.reset_on
+        self._on_new_call = "new_call" in rule.reset_on
+        self._novelties = f"{self.key}novelties"
+        self.finishes_on = WITHDRAWN | ({"ok", "error"} if "new_result" in rule.reset_on else set())
+
+    def watches(self, step: Step) -> bool:
+        is_tool = step.type in ("tool", "retrieval")
+        return self.judges(step) or (self._on_new_call and is_tool)
+
+    def _identity(self, step: Step) -> str | None:
+        if not self._ignored:
+            return step.args_hash and f"{self.key}{step.name}/{step.args_hash}"
+        if step.args is HIDDEN:
+            return None
+        args = step.args
+        for keys in self._ignored:
+            args = _without(args, keys)
+        return f"{self.key}{step.name}/{self.fingerprint(args)}"
+
+    def _epoch(self, state: State) -> int:
+        epoch: int = state.session.get(TURN, 0) if self._on_user else 0
+        return epoch + state.session.get(self._novelties, 0) if self._on_new_call else epoch
+
+    def check(self, step: Step, state: State) -> Objection | None:
+        key = self._identity(step)
+        if key is None:
+            return NOT_SHOWN
+        entry = state.session.get(key)
+        if entry is None or entry[0] < self.rule.max or entry[1] != self._epoch(state):
+            return None
+        if state.session.get(f"{key}/result") == HIDDEN.name:
+            return NOT_SHOWN
+        times = "once" if entry[0] == 1 else f"{entry[0]} times"
+        return Objection(
+            f"the same call has run {times} already (spans {', '.join(entry[2])}); "
+            "use what it returned, or try something else"
+        )
+
+    def start(self, step: Step, state: State, applies: bool) -> Any:
+        key = self._identity(step)
+        if key is None:
+            return None
+        table = state.session
+        entry = table.get(key)
+        if entry is None and self._on_new_call:
+            table[self._novelties] = table.get(self._novelties, 0) + 1
+            table[key] = [0, 0, []]
+        if not applies:
+            return None
+        epoch = self._epoch(state)
+        if entry is None or entry[1] != epoch:
+            table[key] = [1, epoch, [step.id]]
+        else:
+            table[key] = [entry[0] + 1, epoch, [*entry[2][1 - _SPANS_CITED :], step.id]]
+        return [key, epoch, step.id]
+
+    def finish(self, hold: Any, ending: Ending, state: State) -> None:
+        key, epoch, span_id = hold
+        table = state.session
+        count, current_epoch, spans = table.get(key)
+        if ending.status in WITHDRAWN:
+            if current_epoch == epoch and count:
+                table[key] = [count - 1, epoch, [span for span in spans if span != span_id]]
+            return
+        if ending.reconciled:
+            return
+        if ending.status == "error":
+            seen = "error"
+        elif ending.raw_result is HIDDEN or ending.raw_result is MISSING:
+            seen = HIDDEN.name
+        else:
+            seen = self.fingerprint(ending.raw_result)
+        before = table.get(f"{key}/result", seen)
+        table[f"{key}/result"] = seen
+        # Only success unlocks anything. The call that brought the news is the new count's first.
+        if ending.status == "ok" and seen != before and count:
+            table[key] = [1, current_epoch, [span_id]]
+
+
+def _without(value: Any, keys: tuple[str, ...]) -> Any:
+    if type(value) is not dict or keys[0] not in value:
+        return value
+    if len(keys) > 1:
+        return {**value, keys[0]: _without(value[keys[0]], keys[1:])}
+    return {key: item for key, item in value.items() if key != keys[0]}

@@ -1,0 +1,234 @@
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal, cast
+
+from pydantic import BeforeValidator, Field
+
+from checkrail.policy.approvals import drop_blanket_approval
+from checkrail.policy.conditions import Condition, located, parse_condition, paths_in
+from checkrail.policy.fields import (
+    CALL_ROOTS,
+    WHERE_ROOTS,
+    Duration,
+    Names,
+    Part,
+    Where,
+    argument_path,
+    check_names,
+    spell_seconds,
+)
+from checkrail.policy.paths import HIDDEN, MISSING, Absent, Path
+from checkrail.policy.rules.base import NOT_SHOWN, Checker, Reading, Recalled, Rule, Setting
+from checkrail.policy.selectors import EVERY_TOOL, Selector, listed
+from checkrail.policy.steps import WITHDRAWN, Ending, Objection, State, Step
+from checkrail.policy.truth import YES
+from checkrail.trace.span import span_type
+from checkrail.trace.values import untag
+
+_RESULT_DECISION = Path.parse("result.decision", WHERE_ROOTS)
+
+
+class RecordedStep(Part):
+    """The latest step of this type and name, which must have this decision."""
+
+    type: Literal["policy_check", "guardrail", "approval", "retrieval", "tool", "user", "model"]
+    name: str | None = None
+    decision: str | None = None
+
+    def __str__(self) -> str:
+        return " ".join(
+            filter(None, ["a step of type", self.type, self.name and f"named {self.name}"])
+        )
+
+
+def _check_after(value: Any) -> Any:
+    if isinstance(value, dict):
+        return RecordedStep(**value)
+    return value if isinstance(value, RecordedStep) else check_names(value)
+
+
+def _pairs(same: str | list[str] | dict[str, str] | None) -> Iterator[tuple[Path, Path]]:
+    """Each path of the judged call, with the path of the earlier step that must equal it."""
+    if not isinstance(same, dict):
+        yield from ((argument_path(name), argument_path(name, "prior")) for name in listed(same))
+        return
+    for own, earlier in same.items():
+        with located(own):
+            is_argument = "." not in earlier or earlier.startswith("args.")
+            yield (
+                Path.parse(own, CALL_ROOTS) if "." in own else argument_path(own),
+                argument_path(earlier, "prior")
+                if is_argument and earlier != "result"
+                else Path.parse(earlier, ("result", "prior")),
+            )
+
+
+def _check_same(value: Any) -> Any:
+    check_names([*value, *value.values()] if isinstance(value, dict) else value)
+    list(_pairs(value))
+    return value
+
+
+class Require(Rule):
+    """Fires unless an earlier step ended ok, and the latest that did still qualifies."""
+
+    kind: Literal["require"] = "require"
+    after: Annotated[Names | RecordedStep, BeforeValidator(_check_after)] = Field(
+        description="A tool, a list of alternatives, or a recorded step."
+    )
+    same: Annotated[Names | dict[str, str], BeforeValidator(_check_same)] | None = Field(
+        default=None, description="Argument names, or a map such as {args.user_id: result.id}."
+    )
+    where: Where = Field(default=None, description="What must hold of the earlier step.")
+    within: Duration | None = Field(default=None, description="How old that step may be.")
+    once: bool = Field(default=False, description="Each earlier step serves one call.")
+
+    state_fields: ClassVar[frozenset[str]] = frozenset({"after", "same", "where"})
+
+    def checker(self, setting: Setting) -> "RequireChecker":
+        return RequireChecker(self, setting)
+
+    @cached_property
+    def qualifier(self) -> Condition | None:
+        return parse_condition(self.where, WHERE_ROOTS) if self.where else None
+
+    @property
+    def after_tools(self) -> list[str]:
+        return [] if isinstance(self.after, RecordedStep) else listed(self.after)
+
+    def named_tools(self) -> Iterator[tuple[str, str]]:
+        yield from super().named_tools()
+        yield from (("after", name) for name in self.after_tools)
+
+    def readings(self) -> Iterator[Reading]:
+        yield from super().readings()
+        earlier = self.after_tools or list(EVERY_TOOL)
+        sides = [path for pair in _pairs(self.same) for path in pair]
+        for path in sides + paths_in(self.qualifier):
+            yield earlier if path.is_earlier else self.covered, path
+
+
+class RequireChecker(Checker[Require]):
+    """Keeps, for each subject, the latest earlier step that ended ok."""
+
+    finishes_on = WITHDRAWN | {"ok"}
+
+    def __init__(self, rule: Require, setting: Setting) -> None:
+        super().__init__(rule, setting)
+        self.reserves = rule.once
+        self._after = Selector(rule.after_tools, setting.groups)
+        self._recorded = rule.after if isinstance(rule.after, RecordedStep) else None
+        self._within = cast(float | None, rule.within)
+        self._where = rule.qualifier
+        self._own = [own for own, _ in _pairs(rule.same)]
+        self._theirs = [theirs for _, theirs in _pairs(rule.same)]
+        read = paths_in(self._where)
+        # A `where` about the earlier step alone is answered when it ends, and no value is stored.
+        self._answered_early = all(path.is_earlier for path in read)
+        self._prior_paths = [path for path in read + self._theirs if path.root == "prior"]
+        self._result_paths = [path for path in read if path.is_earlier and path.root != "prior"]
+        self._earlier = str(self._recorded or " or ".join(rule.after_tools))
+        if rule.same:
+            self._earlier += f" for the same {', '.join(path.text for path in self._own)}"
+
+    def watches(self, step: Step) -> bool:
+        return self._is_earlier(step) or super().watches(step)
+
+    def _is_earlier(self, step: Step) -> bool:
+        if self._recorded is None:
+            return step.type != "user" and self._after.covers(step.name, step.type, step.write)
+        wanted = self._recorded
+        return step.type == span_type(wanted.type) and wanted.name in (None, step.name)
+
+    def check(self, step: Step, state: State) -> Objection | None:
+        key = self.subject(self._own, step, state) if self._own else self.key
+        if key is MISSING:
+            return self.no_subject(key, self._own, step)
+        latest = None if key is HIDDEN else state.session.get(key)
+        if self._own:
+            # A step whose subject is hidden may have been the latest about this one.
+            unplaced = state.session.get(f"{self.key}unplaced")
+            if unplaced is not None and (latest is None or latest["count"] < unplaced):
+                return NOT_SHOWN
+            if key is HIDDEN and state.session.get(f"{self.key}count"):
+                return NOT_SHOWN
+        if latest is None:
+            return Objection(f"{self._earlier} must succeed first")
+        return self._disqualify(latest, step)
+
+    def _disqualify(self, latest: dict[str, Any], step: Step) -> Objection | None:
+        if latest.get("used"):
+            return Objection(
+                f"{self._earlier} serves one call and has been used; it is needed anew"
+            )
+        if self._recorded and "other_decision" in latest:
+            wanted = self._recorded.decision
+            return Objection(
+                f"{self._earlier} must have the decision {wanted}, and the latest has not"
+            )
+        truth = latest.get("truth", YES)
+        if self._where and "kept" in latest:
+            recalled = Recalled(latest["kept"], step)
+            truth = self._where.evaluate(recalled, self.comparer)
+        if not truth & YES:
+            return Objection(f"the latest {self._earlier} does not show that {self._where}")
+        if self._within is not None:
+            if step.at is None or latest["at"] is None:
+                return NOT_SHOWN
+            if step.at - latest["at"] > self._within:
+                age = spell_seconds(self._within)
+                return Objection(f"{self._earlier} is more than {age} old; it is needed anew")
+        return None if truth == YES else NOT_SHOWN
+
+    def start(self, step: Step, state: State, applies: bool) -> Any:
+        hold: dict[str, Any] = {}
+        if applies and self.rule.once:
+            key = self.subject(self._own, step, state)
+            latest = None if isinstance(key, Absent) else state.session.get(key)
+            if isinstance(key, str) and latest and not latest.get("used"):
+                state.session[key] = {**latest, "used": step.id}
+                drop_blanket_approval(state, latest["id"])
+                hold["used"] = [key, step.id]
+        if self._is_earlier(step):
+            hold["id"] = step.id
+            hold["prior"] = self.keep(self._prior_paths, step)
+            if self._recorded and type(step.args) is dict and "decision" in step.args:
+                hold["decided"] = self._is_wanted(step.args["decision"])
+        return hold or None
+
+    def _is_wanted(self, decision: Any) -> bool:
+        wanted = self._recorded and self._recorded.decision
+        return not wanted or (untag(decision) if type(decision) is dict else decision) == wanted
+
+    def finish(self, hold: Any, ending: Ending, state: State) -> None:
+        if ending.status == "ok":
+            if "id" in hold:
+                self._remember(hold, ending, state)
+        elif "used" in hold:
+            key, user = hold["used"]
+            latest = state.session.get(key)
+            if latest and latest.get("used") == user:
+                state.session[key] = {**latest, "used": None}
+
+    def _remember(self, hold: dict[str, Any], ending: Ending, state: State) -> None:
+        latest: dict[str, Any] = {"id": hold["id"], "at": ending.at}
+        kept = hold["prior"] | self.keep(self._result_paths, ending)
+        earlier = Recalled(kept)
+        if self._where and self._answered_early:
+            latest["truth"] = self._where.evaluate(earlier, self.comparer)
+        elif self._where:
+            latest["kept"] = kept
+        if self._recorded:
+            # A decorated check gives its decision as its result, or as a field of it.
+            in_result = (_RESULT_DECISION.read(ending), ending.result)
+            if not hold.get("decided", any(map(self._is_wanted, in_result))):
+                latest["other_decision"] = True
+        values = [path.read(earlier if path.root == "prior" else ending) for path in self._theirs]
+        key = self.key_for(values, state)
+        if self._own:
+            latest["count"] = state.session.get(f"{self.key}count", 0) + 1
+            state.session[f"{self.key}count"] = latest["count"]
+        if key is HIDDEN:
+            state.session[f"{self.key}unplaced"] = latest["count"]
+        elif key is not MISSING:
+            state.session[key] = latest

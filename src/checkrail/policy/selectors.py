@@ -1,0 +1,35 @@
+"""Which steps a list of names, globs and `$groups` covers."""
+
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+
+BUILT_IN_GROUPS = ("$write", "$model", "$final")
+EVERY_TOOL = ("*",)
+
+
+def listed(names: str | Iterable[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def is_glob(pattern: str) -> bool:
+    return any(char in pattern for char in "*?[")
+
+
+class Selector:
+    def __init__(self, patterns: Iterable[str], groups: Mapping[str, str | list[str]]) -> None:
+        self._patterns = set(patterns)
+        for name, members in groups.items():
+            if f"${name}" in self._patterns:
+                self._patterns.update(listed(members))
+        self._globs = [pattern for pattern in self._patterns if is_glob(pattern)]
+
+    def covers(self, name: str, type: str = "tool", write: bool = False) -> bool:
+        if type == "final":
+            return "$final" in self._patterns
+        if name in self._patterns and not name.startswith("$"):
+            return True
+        if write and "$write" in self._patterns:
+            return True
+        if type == "model":
+            return "$model" in self._patterns
+        return any(fnmatchcase(name, glob) for glob in self._globs)

@@ -1,0 +1,107 @@
+"""What the engine is given, what it keeps, and what it answers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from checkrail.policy.paths import MISSING, Scope
+from checkrail.trace.span import Decision, Status
+
+Action = Literal["deny", "ask", "warn"]
+Cause = Literal["prompt", "tool", "state", "policy"]
+# What each rule noted when a call started, by the rule's state key. Plain JSON, so that another
+# process can finish the call.
+Holds = dict[str, Any]
+
+# The call is as good as never made: a framework will make it again, or it never began.
+WITHDRAWN = frozenset({"paused", "blocked"})
+# Every status but `unknown`, which leaves a write open until it is reconciled.
+CONCLUSIVE = frozenset({"ok", "error", "cancelled"}) | WITHDRAWN
+
+
+class StoreError(Exception):
+    """State can't be read or written. The engine lets it through: it is no rule's fault."""
+
+
+class Table(Protocol):
+    """Text keys to JSON values. A value is replaced, never changed in place."""
+
+    def get(self, key: str, default: Any = None, /) -> Any: ...
+    def pop(self, key: str, default: Any, /) -> Any: ...
+    def __setitem__(self, key: str, value: Any, /) -> None: ...
+    def clear(self) -> None: ...
+
+
+@dataclass(slots=True)
+class State:
+    """All that rules remember: one session's table, and the table that sessions share."""
+
+    session: Table
+    shared: Table
+
+
+@dataclass
+class Step(Scope):
+    """A call to judge. `args` and `context` are snapshots, or HIDDEN where a record lacks them."""
+
+    id: str
+    type: str
+    name: str
+    args: Any
+    args_hash: str | None
+    write: bool = False
+    at: float | None = None
+    context: Any = MISSING
+    actor: str | None = None
+    # Arguments that can't be read by value, so that nobody could know what they approve.
+    unreadable: Sequence[str] = ()
+    # For a trace graded alone: whether each rule with state beyond the session fired at the time.
+    fired_then: Mapping[str, bool] | None = None
+
+
+@dataclass
+class Ending(Scope):
+    """How a call ended. A reconciled write ends twice: `unknown`, and later `ok` or `error`."""
+
+    status: Status
+    raw_result: Any = MISSING
+    at: float | None = None
+    usage: Any = MISSING
+    reconciled: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Objection:
+    """A rule's reason to fire."""
+
+    reason: str
+    # False where the rule fires only if a value that the record hides would make it.
+    certain: bool = True
+    # The rule failed or its input is invalid, which no approval can mend.
+    broken: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    rule: str
+    kind: str
+    action: Action
+    reason: str
+    cause: Cause
+    certain: bool = True
+    broken: bool = False
+
+
+@dataclass(slots=True)
+class Verdict:
+    """Live, a finding counts whether or not it is certain: when in doubt, refuse."""
+
+    decision: Decision
+    findings: Sequence[Finding] = ()
+    # Ids of the rules whose `tools` and `when` cover the call, whether they fired or not.
+    judged: Sequence[str] = ()
+    # The approval that answers the rules that would have asked.
+    approval: Mapping[str, Any] | None = None
+
+    def ids(self, action: Action) -> list[str]:
+        return [finding.rule for finding in self.findings if finding.action == action]

@@ -1,0 +1,28 @@
+"""The rule kinds, for building a policy in Python. Their fields are the keys of a policy file."""
+
+from checkrail.policy.rules.allow_only import AllowOnly
+from checkrail.policy.rules.approval import RequireApproval
+from checkrail.policy.rules.custom import Custom, ProposedCall
+from checkrail.policy.rules.forbid import Forbid
+from checkrail.policy.rules.limit import Limit
+from checkrail.policy.rules.machine import Machine, Transition
+from checkrail.policy.rules.no_blind_retry import NoBlindRetry
+from checkrail.policy.rules.no_unresolved_error import NoUnresolvedError
+from checkrail.policy.rules.repeat import Repeat
+from checkrail.policy.rules.require import RecordedStep, Require
+
+__all__ = [
+    "AllowOnly",
+    "Custom",
+    "Forbid",
+    "Limit",
+    "Machine",
+    "NoBlindRetry",
+    "NoUnresolvedError",
+    "ProposedCall",
+    "RecordedStep",
+    "Repeat",
+    "Require",
+    "RequireApproval",
+    "Transition",
+]
