@@ -47,8 +47,8 @@ class Step(Scope):
     id: str
     type: str
     name: str
-    args: Any
-    args_hash: str | None
+    args: Any = MISSING
+    args_hash: str | None = None
     write: bool = False
     at: float | None = None
     context: Any = MISSING

@@ -1,0 +1,1 @@
+"""The live guard: sessions, decorated tools, approvals and model clients."""

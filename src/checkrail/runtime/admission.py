@@ -1,0 +1,125 @@
+"""Deciding on one call: the atomic step, and what comes of it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from checkrail.policy.steps import Holds, State, Verdict
+from checkrail.runtime import ledger, requests
+from checkrail.runtime.denials import AlreadyRan, ApprovalRequired, Denied
+from checkrail.runtime.ids import new_span_id
+from checkrail.runtime.recording import Recording
+from checkrail.runtime.requests import Answer
+
+# A request, and what an approver in this process has just said of it.
+Answered = tuple[dict[str, Any], Answer]
+
+
+@dataclass(slots=True)
+class Admission:
+    verdict: Verdict
+    # None while an approver is to be asked in place: the call then has no place in the trace yet.
+    seq: int | None = None
+    # Set if the call runs.
+    holds: Holds | None = None
+    request: dict[str, Any] | None = None
+    is_new_request: bool = False
+    answer_seq: int | None = None
+    # `[span id, status]` of the finished call that this one repeats.
+    replays: list[str] | None = None
+
+
+def is_tracked(call: Recording) -> bool:
+    """Whether the store must know that this call is running, in case its process dies."""
+    return call.step.write or call.plan.locks
+
+
+def admit(
+    call: Recording, replay_key: str | None, answered: Answered | None, may_ask: bool, state: State
+) -> Admission:
+    """Run every rule, then reserve what the call uses. Runs inside the store's atomic step."""
+    link, step, engine = call.link, call.step, call.engine
+    now = step.at
+    assert now is not None
+    ledger.require(state, link.root_id)
+    answer_seq = requests.answer(state, *answered, now) if answered else None
+    if replay_key and (earlier := state.session.get(replay_key)):
+        seq = ledger.tick(state, link.root_id, now)
+        return Admission(Verdict("allow"), seq, answer_seq=answer_seq, replays=earlier)
+    verdict = engine.judge(step, state)
+    admission = Admission(verdict, answer_seq=answer_seq)
+    if verdict.decision == "allow" or link.services.shadow:
+        admission.holds = engine.start(step, verdict, state)
+        admission.seq = ledger.tick(state, link.root_id, now)
+        if is_tracked(call):
+            ledger.open_call(state, _open_record(call, admission.seq, admission.holds))
+        return admission
+    if verdict.decision == "needs_approval":
+        new = _request_record(call, verdict)
+        admission.request = requests.ask(state, new)
+        admission.is_new_request = admission.request is new
+    if not (admission.request and may_ask):
+        admission.seq = ledger.tick(state, link.root_id, now)
+    return admission
+
+
+def _whereabouts(call: Recording) -> dict[str, Any]:
+    """What another process needs to add a span about this call to its trace."""
+    link = call.link
+    return {
+        "tool": call.step.name,
+        "args_hash": call.step.args_hash,
+        "session_id": link.id,
+        "shown_session_id": link.shown_id,
+        "trace_id": link.trace_id,
+        "root_id": link.root_id,
+        "parent_id": call.span["parent_id"],
+        "actor": link.actor,
+    }
+
+
+def _open_record(call: Recording, seq: int, holds: Holds) -> dict[str, Any]:
+    record = _whereabouts(call)
+    record["span_id"], record["seq"], record["at"] = call.step.id, seq, call.step.at
+    record["status"], record["write"], record["holds"] = "started", call.step.write, holds
+    record["outlives_session"] = bool(call.engine.beyond_session(holds))
+    return record
+
+
+def _request_record(call: Recording, verdict: Verdict) -> dict[str, Any]:
+    reasons = (finding.reason for finding in verdict.findings if finding.action == "ask")
+    return _whereabouts(call) | {
+        "id": new_span_id(),
+        "args": call.link.services.redactor.seal(call.step.args),
+        "shown_args": call.span["args"],
+        "rules": sorted(verdict.ids("ask")),
+        "reason": "; ".join(dict.fromkeys(reasons)),
+        "policy": call.engine.policy.digest,
+        "asked_at": call.step.at,
+    }
+
+
+def denial_for(call: Recording, admission: Admission) -> Denied:
+    subject = "The answer" if call.step.type == "final" else call.span["name"]
+    span_id, verdict = call.step.id, admission.verdict
+    if admission.replays:
+        earlier, status = admission.replays
+        message = f"{subject} already ran for this call (span {earlier}, status {status}); "
+        replay = AlreadyRan(message + "it was not run again.", "already_ran", span_id)
+        replay.has_result = earlier in call.link.memo.results
+        replay.result = call.link.memo.results.get(earlier)
+        return replay
+    if admission.request:
+        rules = verdict.ids("ask")
+        waiting = ApprovalRequired(
+            f"{subject} has not run (rule {', '.join(rules)}): "
+            f"{admission.request['reason'].rstrip('.')}. Tell the user that it is waiting for "
+            "approval, and once it is approved, call it again with the same arguments.",
+            rules[0], span_id, rules,
+        )  # fmt: skip
+        waiting.request = requests.as_request(admission.request)
+        return waiting
+    refusing = [finding for finding in verdict.findings if finding.action == "deny"]
+    reasons = " Also by ".join(f"rule {each.rule}: {each.reason.rstrip('.')}." for each in refusing)
+    # A failing rule's error text could quote anything, and this text goes to the model.
+    message = call.link.services.redactor.seal(f"{subject} was refused by {reasons}")
+    return Denied(message, refusing[0].rule, span_id, verdict.ids("deny"))

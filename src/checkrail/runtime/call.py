@@ -1,0 +1,431 @@
+"""The life of a call: admit, run, settle, record."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+from checkrail.policy.paths import MISSING
+from checkrail.policy.steps import WITHDRAWN, Ending, Holds, State, StoreError
+from checkrail.runtime import asking, ledger, requests
+from checkrail.runtime.admission import Answered, admit, denial_for, is_tracked
+from checkrail.runtime.denials import AlreadyRan, Approval, Denied
+from checkrail.runtime.foreign import is_pause
+from checkrail.runtime.frames import FRAME, Frame
+from checkrail.runtime.link import Link
+from checkrail.runtime.recording import Recording
+from checkrail.runtime.replies import reply_fields
+from checkrail.runtime.requests import Answer
+from checkrail.runtime.tools import SUBJECT, Tool
+from checkrail.trace.canonical import args_hash
+from checkrail.trace.errors import TraceError
+from checkrail.trace.logs import log
+from checkrail.trace.span import Status
+from checkrail.trace.values import snapshot
+
+T = TypeVar("T")
+
+# Arguments that keep changing under the approver end as a pending request, not as a loop.
+_MAX_ASKS = 3
+
+
+class Call:
+    """One guarded call. Use `run` or `arun`; or `begin`, and then one of the ways to end it.
+
+    Ending a call never raises, and only the first ending counts.
+    """
+
+    __slots__ = (
+        "_asks", "_holds", "_link", "_parent_id", "_recording", "_reply_id", "_running",
+        "_services", "_tool", "args", "call_id", "denial", "edits",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        link: Link,
+        parent_id: str,
+        tool: Tool,
+        args: dict[str, Any],
+        call_id: str | None = None,
+        reply_id: str | None = None,
+    ) -> None:
+        self._link, self._services, self._parent_id = link, link.services, parent_id
+        self._tool, self.args = tool, args
+        self.call_id, self._reply_id = call_id, reply_id
+        self._recording = Recording(link, parent_id, tool, args)
+        self._holds: Holds | None = None
+        # Holds one item while the body may run. Taking it is atomic, so a call ends once.
+        self._running: list[bool] = []
+        self._asks = 0
+        # What the approver changed. None while the body could not be given changed arguments.
+        self.edits: dict[str, Any] | None = None
+        self.denial: Denied | None = None
+
+    @property
+    def tool(self) -> str:
+        return self._tool.name
+
+    @property
+    def type(self) -> str:
+        return self._tool.type
+
+    @property
+    def span_id(self) -> str:
+        return self._recording.step.id
+
+    @property
+    def args_hash(self) -> str | None:
+        return self._recording.step.args_hash
+
+    def run(self, body: Callable[[dict[str, Any]], T]) -> T:
+        """Admit the call, run `body` on its arguments as approved, and settle it."""
+        self.edits = {}
+        try:
+            self.begin()
+        except AlreadyRan as replay:
+            return earlier_result(replay)  # type: ignore[no-any-return]
+        token = FRAME.set(self.frame(joinable=True))
+        try:
+            stand_in = self.stand_in()
+            result: T = stand_in() if stand_in else body(self.args)
+        except BaseException as error:
+            self.fail(error)
+            raise
+        finally:
+            FRAME.reset(token)
+        self.succeed(result)
+        return result
+
+    async def arun(self, body: Callable[[dict[str, Any]], Awaitable[T]]) -> T:
+        self.edits = {}
+        try:
+            await self.abegin()
+        except AlreadyRan as replay:
+            return earlier_result(replay)  # type: ignore[no-any-return]
+        return await self.await_body(lambda: body(self.args), joinable=True)
+
+    async def await_body(self, body: Callable[[], Awaitable[T]], joinable: bool = False) -> T:
+        """Run and settle a call that has begun."""
+        outer = FRAME.get()
+        FRAME.set(self.frame(joinable))
+        try:
+            stand_in = self.stand_in()
+            result: T = stand_in() if stand_in else await body()
+        except GeneratorExit as error:
+            # Closed from outside its task: there is no loop to wait on, and no frame to restore.
+            self.fail(error)
+            raise
+        except BaseException as error:
+            FRAME.set(outer)
+            await self.afail(error)
+            raise
+        FRAME.set(outer)
+        await self.asucceed(result)
+        return result
+
+    def frame(self, joinable: bool = False) -> Frame:
+        """The frame for the body, in which other calls are this one's children."""
+        return Frame(self._link, self._recording.step.id, FRAME.get(), [self] if joinable else None)
+
+    def stand_in(self) -> Callable[[], Any] | None:
+        return self._services.stand_in(self) if self._services.stand_in else None
+
+    def begin(self) -> None:
+        """Admit the call, or raise Denied."""
+        request = self._attempt(None)
+        while request is not None:
+            assert self._services.approver
+            try:
+                shown = requests.as_request(request)
+                reply = asking.ask(self._services.approver, shown, self._link.memo.loop)
+                answered = self._read_reply(request, reply)
+            except BaseException as error:
+                self._give_up(request, error)
+            request = self._attempt(answered)
+
+    async def abegin(self) -> None:
+        off_loop = self._services.off_loop
+        request = await off_loop(partial(self._attempt, None), undo=self._withdraw)
+        while request is not None:
+            assert self._services.approver
+            try:
+                reply = await asking.ask_async(
+                    self._services.approver, requests.as_request(request)
+                )
+                answered = self._read_reply(request, reply)
+            except BaseException as error:
+                await off_loop(partial(self._give_up, request, error))
+            request = await off_loop(partial(self._attempt, answered), undo=self._withdraw)
+
+    def _attempt(self, answered: Answered | None) -> dict[str, Any] | None:
+        """Try to admit the call. Return a request to put to the approver, or None if it may run."""
+        services = self._services
+        if answered:  # the arguments may have changed while the approver thought
+            self._recording = Recording(self._link, self._parent_id, self._tool, self.args)
+        recording = self._recording
+        now = recording.stamp()
+        may_ask = services.approver is not None and self._asks < _MAX_ASKS
+        try:
+            if services.unsettled:
+                services.retry_unsettled()
+            work = partial(admit, recording, self._replay_key(), answered, may_ask)
+            admission = services.store.transact(self._link.id, now, work)
+        except Exception as error:
+            self._meet_fault(*_explain(error))
+            return None
+        if answered and admission.answer_seq:
+            services.emit_step(now, requests.answer_span(*answered, admission.answer_seq))
+        if admission.request and admission.is_new_request:
+            asking.announce(services, requests.as_request(admission.request))
+        if admission.seq is None:
+            self._asks += 1
+            return admission.request
+        span = recording.span
+        span["seq"] = admission.seq
+        recording.note_verdict(admission.verdict)
+        if self.call_id or self._link.memo.asked:
+            self._note_origin()
+        if admission.holds is None:
+            span["end_seq"] = admission.seq
+            if admission.request:
+                span["request_id"] = admission.request["id"]
+            if admission.replays:
+                span["replay_of"] = admission.replays[0]
+            recording.emit("blocked", now)
+            self._raise(denial_for(recording, admission))
+        self._holds = admission.holds
+        self._running.append(True)
+        if recording.step.write:
+            self._announce_write()
+        return None
+
+    def _replay_key(self) -> str | None:
+        # Models reuse call ids, so an id proves nothing without the reply that it came in.
+        if not (self.call_id and self._reply_id) or self._services.shadow:
+            return None
+        call = [self._reply_id, self.call_id, self._tool.name, self.args_hash]
+        return f"ran/{self._services.redactor.fingerprint(call)}"
+
+    def _note_origin(self) -> None:
+        call_id, asked_by = self._link.memo.claim(self.call_id, self._tool.name)
+        origin = {"call_id": call_id and self._recording.shown(call_id), "asked_by": asked_by}
+        self._recording.span |= {name: value for name, value in origin.items() if value}
+
+    def _announce_write(self) -> None:
+        try:
+            self._services.tracer.emit_now(self._recording.span.copy())
+        except TraceError as error:
+            if self._services.shadow:
+                return
+            reason = f"a write can't run unless it is recorded first, and {error}"
+            self._recording.note_fault("trace_unavailable", reason)
+            self._withdraw()
+            self._raise(self._own_denial("trace_unavailable", reason))
+
+    def _withdraw(self) -> None:
+        """Give back all that an admitted call reserved: its body will not run."""
+        self._end("blocked")
+
+    def _meet_fault(self, rule: str, reason: str) -> None:
+        """Refuse a call that could not be judged. Shadow mode records that, and lets it run."""
+        recording = self._recording
+        recording.note_fault(rule, reason)
+        recording.stand_alone()
+        if self._services.shadow:
+            self._running.append(True)
+            return
+        recording.emit("blocked", recording.stamp())
+        self._raise(self._own_denial(rule, reason))
+
+    def refuse(self, rule: str, reason: str) -> Denied:
+        """Record, in place of `begin`, a call that can't be made at all. Return its denial."""
+        self._recording.note_fault(rule, reason)
+        self._emit_blocked()
+        self.denial = self._own_denial(rule, reason)
+        return self.denial
+
+    def _emit_blocked(self, request: dict[str, Any] | None = None) -> None:
+        recording, now = self._recording, self._recording.stamp()
+
+        def number(state: State) -> int:
+            seq = ledger.tick(state, self._link.root_id, now)
+            if request:
+                requests.withdraw(state, request)
+            return seq
+
+        try:
+            recording.span["seq"] = recording.span["end_seq"] = self._link.transact(now, number)
+        except (ledger.SessionEnded, StoreError):
+            recording.stand_alone()
+        self._note_origin()
+        recording.emit("blocked", now)
+
+    def _own_denial(self, rule: str, reason: str) -> Denied:
+        message = f"{self._recording.span['name']} was refused: {reason.rstrip('.')}."
+        return Denied(self._services.redactor.seal(message), rule, self.span_id)
+
+    def _raise(self, denial: Denied) -> NoReturn:
+        self.denial = denial
+        raise denial from None
+
+    def _read_reply(self, request: dict[str, Any], reply: Any) -> Answered:
+        if reply is True:
+            reply = Approval()
+        if not isinstance(reply, Approval):
+            return request, Answer(False, Approval().by)
+        # A value that comes back as it was shown, a credential's token for one, is no change.
+        shown = request["args"]
+        edits = {
+            k: v for k, v in (reply.args or {}).items() if snapshot(v) != shown.get(k, MISSING)
+        }
+        if not edits:
+            return request, Answer(True, str(reply.by))
+        if self.edits is None or SUBJECT in edits or not edits.keys() <= self.args.keys():
+            raise ValueError(f"it changed {', '.join(edits)}, which this call can't take")
+        # Hashed from what the approver saw, so that no other change rides on this approval.
+        redactor, seen = self._services.redactor, self._recording.step.args
+        edited_hash = args_hash(redactor.redact_args(seen | snapshot(edits), self._tool.redact))
+        self.edits |= edits
+        self.args = self.args | edits
+        return request, Answer(True, str(reply.by), edited_hash=edited_hash)
+
+    def _give_up(self, request: dict[str, Any], error: BaseException) -> NoReturn:
+        """The approver did not answer. That refuses this call, but is no rejection."""
+        span = self._recording.span
+        span |= {
+            "decision": "needs_approval",
+            "rules": request["rules"],
+            "request_id": request["id"],
+        }
+        if not isinstance(error, Exception) or self._is_pause(error):
+            self._emit_blocked(request)
+            raise error
+        self._recording.note_error(error)
+        span["decision"] = "deny"
+        self._emit_blocked(request)
+        log.error("the approver failed", tool=span["name"], error=span["error"])
+        reason = f"it needs approval, and the approver failed ({span['error']})"
+        self._raise(self._own_denial(request["rules"][0], reason))
+
+    def _is_pause(self, error: BaseException) -> bool:
+        return isinstance(error, self._services.pauses) or is_pause(error)
+
+    def succeed(self, result: Any = None, reply: Mapping[str, Any] | None = None) -> None:
+        """End with a result, which the policy's `error_when` may still take for a failure.
+
+        For a model call, `reply` gives provider, model, usage, text and tool_calls.
+        """
+        self._end("ok", result, None, reply)
+
+    def fail(self, error: BaseException, reply: Mapping[str, Any] | None = None) -> None:
+        status: Status
+        if self._is_pause(error):
+            status = "paused"
+        elif isinstance(error, self._tool.fails_cleanly):
+            status = "error"
+        elif self._recording.step.write:
+            status = "unknown"
+        else:
+            status = "error" if isinstance(error, Exception) else "cancelled"
+        self._end(status, MISSING, error, reply)
+
+    async def asucceed(self, result: Any = None, reply: Mapping[str, Any] | None = None) -> None:
+        await self._services.off_loop(partial(self.succeed, result, reply))
+
+    async def afail(self, error: BaseException, reply: Mapping[str, Any] | None = None) -> None:
+        await self._services.off_loop(partial(self.fail, error, reply))
+
+    def _end(
+        self,
+        status: Status,
+        result: Any = MISSING,
+        error: BaseException | None = None,
+        reply: Mapping[str, Any] | None = None,
+    ) -> None:
+        try:
+            self._running.pop()
+        except IndexError:
+            return
+        recording, ending = self._recording, Ending(status, at=self._services.clock())
+        # The body has run, so no fault of ours may change what its caller gets.
+        try:
+            self._describe(ending, result, error, reply)
+        except Exception as fault:
+            log.error("a call's ending could not be read", error=type(fault).__name__)
+            if ending.status == "ok":
+                ending.status = "unknown" if recording.step.write else "error"
+        if self._holds is not None:
+            try:
+                self._settle(ending)
+            except Exception as fault:
+                log.error("a call could not be settled", error=recording.shown(repr(fault)))
+                if isinstance(fault, StoreError) and is_tracked(recording):
+                    self._services.unsettled.append(partial(self._settle_late, ending))
+        assert ending.at is not None
+        recording.emit(ending.status, ending.at)
+
+    def _describe(
+        self,
+        ending: Ending,
+        result: Any,
+        error: BaseException | None,
+        reply: Mapping[str, Any] | None,
+    ) -> None:
+        recording = self._recording
+        if self._tool.type == "model":
+            if reply is None and result is not MISSING:
+                reply = reply_fields(result)
+            if reply:
+                ending.usage = reply.get("usage") or MISSING
+                recording.note_reply(reply)
+        if error is not None:
+            recording.note_error(error)
+        if result is not MISSING:
+            ending.raw_result = snapshot(result)
+            ending.status = recording.engine.status_of(recording.step, ending.raw_result)[0]
+            recording.note_result(ending.raw_result)
+            if self._reply_id:
+                self._link.memo.keep_result(self.span_id, result)
+
+    def _settle(self, ending: Ending) -> None:
+        recording, holds, link = self._recording, self._holds, self._link
+        opened = recording.step.id if is_tracked(recording) else None
+        replay_key = self._replay_key() if ending.status not in _RUN_AGAIN else None
+        assert holds is not None and ending.at is not None
+
+        def work(state: State) -> tuple[int | None, list[dict[str, str]]]:
+            settled = ledger.settle(state, recording.engine, link.root_id, holds, ending, opened)
+            if replay_key and settled[0]:
+                state.session[replay_key] = [recording.step.id, ending.status]
+            return settled
+
+        recording.span["end_seq"], changes = self._services.store.transact(link.id, ending.at, work)
+        if changes:
+            recording.span["changes"] = changes
+
+    def _settle_late(self, ending: Ending) -> None:
+        self._recording.span = self._recording.span.copy()
+        self._settle(ending)
+        assert ending.at is not None
+        self._recording.emit(ending.status, ending.at)
+
+
+_RUN_AGAIN = WITHDRAWN | {"cancelled"}
+
+
+def earlier_result(replay: AlreadyRan) -> Any:
+    if not replay.has_result:
+        raise replay
+    return replay.result
+
+
+def _explain(error: Exception) -> tuple[str, str]:
+    if isinstance(error, ledger.SessionEnded):
+        return "no_session", (
+            "no session is open for it: it is outside `with guard.session(...)`, or its session "
+            "has closed, expired or been lost; in a new thread, use session.bind"
+        )
+    if isinstance(error, StoreError):
+        return "store_unavailable", f"the guard's store can't be used ({error}); try again later"
+    if isinstance(error, requests.TooManyRequests):
+        return "too_many_requests", f"{requests.MAX_PENDING:,} calls are waiting for approval"
+    return "guard_error", f"the guard failed ({type(error).__name__}: {error})"

@@ -1,0 +1,43 @@
+"""Which session, and which span in it, the running code is inside."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from checkrail.runtime.call import Call
+    from checkrail.runtime.link import Link
+    from checkrail.runtime.services import Services
+
+
+@dataclass(slots=True, eq=False)
+class Expected:
+    """A decorated tool that a framework is about to call. `call` is set once it has been."""
+
+    tool: str
+    call_id: str | None
+    reply_id: str | None
+    call: "Call | None" = None
+    # A list, because taking from one is atomic: only one call may claim the ids.
+    unclaimed: list[bool] = field(default_factory=lambda: [True])
+
+
+@dataclass(slots=True, eq=False)
+class Frame:
+    link: "Link"
+    parent_id: str
+    outer: "Frame | None"
+    # An adapter's admitted call, which the decorator beneath it continues instead of repeating.
+    joinable: "list[Call] | None" = None
+    expected: Expected | None = None
+
+
+FRAME: ContextVar[Frame | None] = ContextVar("checkrail", default=None)
+
+
+def current_frame(services: "Services") -> Frame | None:
+    """The innermost frame of this guard. Several guards can have a session open at once."""
+    frame = FRAME.get()
+    while frame is not None and frame.link.services is not services:
+        frame = frame.outer
+    return frame

@@ -1,0 +1,294 @@
+"""The guard: a policy, a store and a trace folder, and the ways to put calls under them."""
+
+import builtins
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, Literal, TypeVar, cast, overload
+
+from cachetools import LRUCache
+
+from checkrail.policy.engine import Engine
+from checkrail.policy.errors import PolicyError, suggest
+from checkrail.policy.fields import seconds
+from checkrail.policy.model import Policy
+from checkrail.policy.rules.custom import Custom
+from checkrail.policy.selectors import listed
+from checkrail.runtime import answering
+from checkrail.runtime.denials import ApprovalRequest
+from checkrail.runtime.frames import current_frame
+from checkrail.runtime.ids import new_trace_id
+from checkrail.runtime.link import Opening
+from checkrail.runtime.services import Services
+from checkrail.runtime.session import Session
+from checkrail.runtime.tools import NOT_GIVEN, Binder, Tool
+from checkrail.runtime.wrappers import guard_function
+from checkrail.stores import open_store
+from checkrail.stores.base import Store
+from checkrail.stores.memory import MAX_SESSIONS
+from checkrail.trace.errors import InputError
+from checkrail.trace.keys import load_key
+from checkrail.trace.redaction import Detector, Redactor
+from checkrail.trace.span import span_type
+from checkrail.trace.tracer import MAX_FILE_BYTES, Sink, Tracer
+
+F = TypeVar("F", bound=Callable[..., Any])
+Client = TypeVar("Client")
+PolicySource = str | os.PathLike[str] | Mapping[str, Any] | Policy | None
+Errors = type[BaseException] | Iterable[type[BaseException]]
+ToolType = Literal["tool", "retrieval", "model", "guardrail", "policy_check"]
+
+_MODES = ("enforce", "shadow")
+_TOOL_TYPES = ("tool", "retrieval", "model", "guardrail", "policy_check")
+_MARK = "_checkrail_tool"
+
+
+class Guard:
+    """Judges each call of its tools before it runs, and records it in a redacted trace."""
+
+    def __init__(
+        self,
+        policy: PolicySource = None,
+        *,
+        traces: str | os.PathLike[str] | None = "traces",
+        store: Store | str | None = None,
+        approver: Callable[[ApprovalRequest], Any] | None = None,
+        mode: Literal["enforce", "shadow"] = "enforce",
+        agent: str = "agent",
+        agent_version: str | None = None,
+        prompt_version: str | None = None,
+        on_request: Callable[[ApprovalRequest], Any] | None = None,
+        idle_timeout: float | str | timedelta = "1d",
+        max_sessions: int = MAX_SESSIONS,
+        detector: Detector | None = None,
+        pauses: Errors = (),
+        sinks: Sequence[Sink] = (),
+        sample: float = 1.0,
+        fsync: bool = False,
+        max_file_bytes: int = MAX_FILE_BYTES,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        if mode not in _MODES:
+            raise PolicyError(f"unknown mode {mode!r}; {suggest(mode, _MODES)}")
+        if not isinstance(max_sessions, int) or max_sessions < 1:
+            raise InputError(f"max_sessions must be a positive integer, not {max_sessions!r}")
+        for option, given in {
+            "approver": approver,
+            "on_request": on_request,
+            "detector": detector,
+        }.items():
+            if given is not None and not callable(given):
+                raise InputError(f"{option} must be a function, not {type(given).__name__}")
+        key = load_key()
+        redactor = Redactor(key, detector)
+        identity = {"name": agent, "agent_version": agent_version, "prompt_version": prompt_version}
+        self._services = Services(
+            engine=_engine_for(policy, redactor),
+            store=open_store(store, key=key, max_sessions=max_sessions),
+            tracer=Tracer(
+                traces,
+                key=key,
+                sinks=sinks,
+                sample=sample,
+                fsync=fsync,
+                max_file_bytes=max_file_bytes,
+            ),
+            redactor=redactor,
+            clock=clock,
+            shadow=mode == "shadow",
+            idle_timeout=seconds(idle_timeout),
+            identity={name: _text(value) for name, value in identity.items()},
+            approver=approver,
+            on_request=on_request,
+            pauses=_error_types("pauses", pauses),
+            memos=LRUCache(max_sessions),
+        )
+
+    def __deepcopy__(self, memo: object) -> "Guard":
+        return self  # a copy with limits of its own would double them
+
+    @property
+    def policy(self) -> Policy:
+        """Assign another to change it. Open sessions keep the state of the rules that stay."""
+        return self._services.engine.policy
+
+    @policy.setter
+    def policy(self, policy: PolicySource) -> None:
+        self._services.engine = _engine_for(policy, self._services.redactor)
+        self._services.is_linted = False
+
+    @overload
+    def tool(
+        self,
+        function: F,
+        /,
+        *,
+        name: str | None = None,
+        write: bool = False,
+        redact: str | Iterable[str] = (),
+        injected: str | Iterable[str] = (),
+        subject: Callable[[Any], Any] | None = ...,
+        fails_cleanly: Errors = (),
+        type: ToolType = "tool",
+    ) -> F: ...
+
+    @overload
+    def tool(
+        self,
+        /,
+        *,
+        name: str | None = None,
+        write: bool = False,
+        redact: str | Iterable[str] = (),
+        injected: str | Iterable[str] = (),
+        subject: Callable[[Any], Any] | None = ...,
+        fails_cleanly: Errors = (),
+        type: ToolType = "tool",
+    ) -> Callable[[F], F]: ...
+
+    def tool(
+        self,
+        function: Any = None,
+        /,
+        *,
+        name: str | None = None,
+        write: bool = False,
+        redact: str | Iterable[str] = (),
+        injected: str | Iterable[str] = (),
+        subject: Callable[[Any], Any] | None = NOT_GIVEN,
+        fails_cleanly: Errors = (),
+        type: ToolType = "tool",
+    ) -> Any:
+        """Guard a function, method, coroutine or generator, beneath any framework's decorator.
+
+        `write` marks side effects. `redact` names parameters to hide in the trace, and `injected`
+        those that are not the model's to choose. `subject` maps a method's `self` to what it acts
+        on. `fails_cleanly` lists the exceptions after which a write has surely changed nothing.
+        """
+        if type not in _TOOL_TYPES:
+            raise InputError(f"unknown type {type!r}; {suggest(type, _TOOL_TYPES)}")
+        declared, clean = tuple(listed(redact)), _error_types("fails_cleanly", fails_cleanly)
+        left_out = listed(injected)
+
+        def decorate(function: Any) -> Any:
+            if isinstance(function, classmethod | staticmethod):
+                return builtins.type(function)(decorate(function.__func__))
+            tool_name = name or getattr(function, "__name__", None)
+            _check_guardable(function, tool_name)
+            if (earlier := self.tool_of(function)) and earlier.function is function:
+                raise TypeError(f"{earlier.name} is guarded already; it would be counted twice")
+            binder = Binder(function, left_out, subject)
+            binder.check_names("redact", declared)
+            tool = Tool(str(tool_name), span_type(type), bool(write), declared, clean, binder)
+            if binder.lacks_subject and (write or self._services.engine.is_write(tool.name)):
+                raise TypeError(
+                    f"{tool.name} is a write method, so it needs subject=: a function of self, "
+                    "such as lambda self: self.id, or None where the receiver doesn't matter. "
+                    "Otherwise an approval for one object would serve another."
+                )
+            tool = self._services.tools[tool.name] = guard_function(self._services, tool, function)
+            setattr(tool.function, _MARK, (self, tool))
+            return tool.function
+
+        return decorate if function is None else decorate(function)
+
+    def tool_of(self, function: object) -> Tool | None:
+        """The tool that this guard made of a function, also beneath other decorators."""
+        guard, tool = getattr(function, _MARK, (None, None))
+        return tool if guard is self else None
+
+    @property
+    def tools(self) -> Mapping[str, Tool]:
+        """The decorated and declared tools, by name."""
+        return dict(self._services.tools)
+
+    def declare(self, name: str, *, write: bool = False, redact: str | Iterable[str] = ()) -> None:
+        """Tell the guard of a tool that is not decorated, whose calls an adapter will pass on."""
+        known = self._services.tools.get(name) or Tool(name)
+        declared = tuple(dict.fromkeys([*known.redact, *listed(redact)]))
+        self._services.tools[name] = replace(known, write=known.write or write, redact=declared)
+
+    def wrap(self, client: Client) -> Client:
+        """Guard an OpenAI or Anthropic client: record its calls, and enforce `$model` rules."""
+        from checkrail.runtime.clients import wrap_client
+
+        return cast(Client, wrap_client(self._services, client))
+
+    def session(
+        self,
+        id: str | None = None,
+        *,
+        actor: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        task_id: str | None = None,
+        traceparent: str | None = None,
+    ) -> Session:
+        """A session, for `with` or `async with`. One with an id continues when entered again."""
+        if id == "":
+            raise InputError("a session id can't be empty: every caller without one would share it")
+        if context is not None and not isinstance(context, Mapping):
+            raise InputError(f"context must be a dict, not {type(context).__name__}")
+        session_id = _text(id) or new_trace_id()
+        opening = Opening(
+            session_id, id is not None, _text(actor), context, _text(task_id), traceparent
+        )
+        return Session(self._services, opening)
+
+    @property
+    def current_session(self) -> Session | None:
+        """The session that the running code is inside."""
+        frame = current_frame(self._services)
+        return frame.link.handle if frame else None
+
+    def pending(self) -> list[ApprovalRequest]:
+        """The requests that wait for an answer, oldest first."""
+        return answering.pending(self._services)
+
+    def approve(self, id: str, *, by: str) -> None:
+        """Approve a request. Its call runs, once, when the agent makes it again."""
+        answering.answer(self._services, id, approved=True, by=by)
+
+    def reject(self, id: str, *, by: str, reason: str | None = None) -> None:
+        """Reject a request. Its call stays refused until the next user turn."""
+        answering.answer(self._services, id, approved=False, by=by, reason=reason)
+
+    def close(self) -> None:
+        """Flush and close the trace files and sinks. This also happens at exit."""
+        self._services.tracer.close()
+
+
+def _engine_for(source: PolicySource, redactor: Redactor) -> Engine:
+    policy = Policy.load(source)
+    for rule in policy.active_rules:
+        if isinstance(rule, Custom) and rule.predicate is None:
+            error = PolicyError("it has no predicate; give one with Policy.load(..., predicates=)")
+            error.rule = rule.id
+            raise error
+    return Engine(policy, redactor)
+
+
+def _check_guardable(function: Any, name: str | None) -> None:
+    if isinstance(function, str):
+        raise TypeError(f"guard.tool takes a name by keyword: guard.tool(name={function!r})")
+    # A framework calls what is inside its tool object, and so would pass the guard by.
+    is_framework_tool = any(hasattr(function, mark) for mark in ("args_schema", "input_schema"))
+    if not callable(function) or isinstance(function, type) or is_framework_tool:
+        raise TypeError(
+            f"guard.tool takes a function, not {type(function).__name__}; "
+            "put it beneath the framework's decorator"
+        )
+    if not name:
+        raise TypeError("this callable has no __name__; give guard.tool a name=")
+
+
+def _error_types(option: str, given: Errors) -> tuple[type[BaseException], ...]:
+    errors = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(error, type) and issubclass(error, BaseException) for error in errors):
+        raise TypeError(f"{option} takes an exception class, or several")
+    return errors
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)

@@ -1,0 +1,140 @@
+"""One call's arguments, and the span that records it."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from checkrail.policy.paths import MISSING
+from checkrail.policy.steps import Step, Verdict
+from checkrail.runtime.ids import new_span_id
+from checkrail.runtime.link import Link, Opening
+from checkrail.runtime.tools import SUBJECT, Tool
+from checkrail.trace.canonical import args_hash
+from checkrail.trace.cutting import cut, cut_args
+from checkrail.trace.span import FORMAT_VERSION
+from checkrail.trace.values import snapshot, snapshot_args
+
+
+class Recording:
+    """Takes real values in, and lets only redacted ones into `span`."""
+
+    __slots__ = ("engine", "known", "link", "plan", "span", "step", "tool")
+
+    def __init__(
+        self, link: Link, parent_id: str, tool: Tool, arguments: Mapping[str, Any]
+    ) -> None:
+        services = link.services
+        self.link, self.tool, self.engine = link, tool, services.engine
+        write = tool.write or (
+            tool.type not in ("model", "final") and self.engine.is_write(tool.name)
+        )
+        args, unreadable = snapshot_args(arguments)
+        if write and tool.binder and tool.binder.lacks_subject:
+            unreadable.append(SUBJECT)
+        redacted = services.redactor.redact_args(args, tool.redact)
+        self.known = [args[name] for name in tool.redact if args.get(name) is not None]
+        self.step = step = Step(
+            new_span_id(), tool.type, tool.name, args, args_hash(redacted), write,
+            None, link.context, link.actor, unreadable,
+        )  # fmt: skip
+        self.plan = self.engine.plan(step)
+        self.span: dict[str, Any] = {
+            "v": FORMAT_VERSION,
+            "trace_id": link.trace_id,
+            "span_id": step.id,
+            "parent_id": parent_id,
+            "session_id": link.shown_id,
+            "seq": None,
+            "end_seq": None,
+            "type": tool.type,
+            # A name that is not a decorated function's may be the model's own text.
+            "name": tool.name if tool.binder else services.redactor.redact(tool.name[:200]),
+            "start": None,
+            "latency_ms": None,
+            "write": write,
+            "status": "started",
+            "decision": "allow",
+            "rules": [],
+            "args": cut_args(redacted, self.plan.args_read),
+            "args_hash": step.args_hash,
+        }
+
+    def stamp(self) -> float:
+        now = self.step.at = self.link.services.clock()
+        self.span["start"] = datetime.fromtimestamp(now, UTC)
+        return now
+
+    def shown(self, value: Any) -> Any:
+        return cut(self.link.services.redactor.redact(snapshot(value), self.known))
+
+    def note_verdict(self, verdict: Verdict) -> None:
+        span = self.span
+        if verdict.findings:
+            findings = verdict.findings
+            span["decision"], span["rules"] = verdict.decision, [each.rule for each in findings]
+            span["reason"] = self.shown(
+                "; ".join(f"{each.rule}: {each.reason}" for each in findings)
+            )
+            if broken := [f"{each.rule}: {each.reason}" for each in findings if each.broken]:
+                span["error"] = self.shown("; ".join(broken))
+        if verdict.approval:
+            span["request_id"], span["by"] = verdict.approval["id"], verdict.approval["by"]
+        if self.step.write:
+            span["passed"] = [rule for rule in verdict.judged if rule not in span["rules"]]
+
+    def note_fault(self, rule: str, reason: str) -> None:
+        """Record a refusal that is the guard's own, and no rule's."""
+        self.span |= {"decision": "deny", "rules": [rule], "reason": self.shown(reason)}
+
+    def note_result(self, result: Any) -> None:
+        services = self.link.services
+        if result is not MISSING:
+            redacted = services.redactor.redact(result, self.known)
+            self.span["result"] = services.shorten(redacted, self.plan.result_read)
+
+    def note_error(self, error: BaseException) -> None:
+        try:
+            text = str(error)
+        except Exception:
+            text = ""
+        self.span["error"] = self.shown(
+            f"{type(error).__name__}: {text}" if text else type(error).__name__
+        )
+
+    def note_reply(self, reply: Mapping[str, Any]) -> None:
+        """Record a model's reply, hiding in it the declared parameters of the calls it asks for."""
+        services = self.link.services
+        asked = []
+        for call in snapshot(list(reply.get("tool_calls") or ())):
+            tool = services.tools.get(call["name"])
+            declared, args = tool.redact if tool else (), call["args"]
+            if type(args) is dict:
+                self.known += [args[name] for name in declared if args.get(name) is not None]
+                args = cut_args(services.redactor.redact_args(args, declared))
+            else:  # text that is not a JSON object, in which a declared value can't be told apart
+                args = cut(services.redactor.redact_args({"": args}, [""] if declared else ())[""])
+            asked.append((call.get("id"), call["name"], args))
+        self.span |= {name: self.shown(v) for name, v in reply.items() if name != "tool_calls"}
+        self.span["tool_calls"] = [
+            {"id": self.shown(id), "name": self.shown(name), "args": args}
+            for id, name, args in asked
+        ]
+        memo = self.link.memo
+        memo.asked_by, memo.asked = self.step.id, [(id, name) for id, name, _ in asked]
+
+    def stand_alone(self) -> None:
+        """Give the span a trace of its own, since its session could not give it a number."""
+        services = self.link.services
+        opening = Opening(self.link.id, is_named=True, actor=self.link.actor)
+        alone, now = Link(services, opening), services.clock()
+        alone.emit_root(alone.root_fields(now) | {"end_seq": 1}, now)
+        self.span |= alone.place() | {"seq": 1, "end_seq": 1}
+
+    def emit(self, status: str, now: float) -> None:
+        span, started = self.span, self.step.at
+        span["status"] = status
+        span["latency_ms"] = 0.0 if started is None else round((now - started) * 1000, 3)
+        tracer = self.link.services.tracer
+        tracer.emit(span)
+        if not self.link.depth:
+            tracer.flush()

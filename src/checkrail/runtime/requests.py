@@ -1,0 +1,97 @@
+"""Approval requests in the store. Like the ledger, these run inside its atomic step."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+from checkrail.policy import approvals
+from checkrail.policy.steps import State
+from checkrail.runtime import ledger
+from checkrail.runtime.denials import ApprovalRequest
+from checkrail.trace.errors import InputError
+
+MAX_PENDING = 1000
+
+
+class TooManyRequests(Exception):
+    """A session has MAX_PENDING requests unanswered."""
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    approved: bool
+    by: str
+    reason: str | None = None
+    # The hash of the call as the approver changed it, which is then the one approved.
+    edited_hash: str | None = None
+
+
+def as_request(record: dict[str, Any]) -> ApprovalRequest:
+    fields = {name: record[name] for name in ApprovalRequest.__dataclass_fields__}
+    return ApprovalRequest(**copy.deepcopy(fields))
+
+
+def find(state: State, request_id: str) -> dict[str, Any]:
+    record: dict[str, Any] | None = state.shared.get(ledger.REQUEST + request_id)
+    if record is None:
+        raise InputError(f"no request {request_id!r} is pending: it is unknown, settled or expired")
+    return record
+
+
+def ask(state: State, new: dict[str, Any]) -> dict[str, Any]:
+    """File a request, unless the same one is pending. Return the one that stands."""
+    pending_id = state.session.get(_asked_key(new))
+    pending: dict[str, Any] | None = pending_id and state.shared.get(ledger.REQUEST + pending_id)
+    if pending and (pending["rules"], pending["policy"]) == (new["rules"], new["policy"]):
+        return pending
+    if pending:
+        withdraw(state, pending)
+    elif len(state.session.get(ledger.REQUESTS, ())) >= MAX_PENDING:
+        raise TooManyRequests
+    state.shared[ledger.REQUEST + new["id"]] = new
+    state.session[_asked_key(new)] = new["id"]
+    ledger.list_add(state, ledger.REQUESTS, new["id"])
+    return new
+
+
+def withdraw(state: State, record: dict[str, Any]) -> None:
+    state.shared.pop(ledger.REQUEST + record["id"], None)
+    ledger.list_remove(state, ledger.REQUESTS, record["id"])
+    if state.session.get(_asked_key(record)) == record["id"]:
+        state.session.pop(_asked_key(record), None)
+
+
+def answer(state: State, record: dict[str, Any], given: Answer, now: float) -> int:
+    """Settle a request, which takes its arguments out of the store. Return the answer's seq."""
+    seq = ledger.tick(state, record["root_id"], now)
+    withdraw(state, record)
+    tool, args_hash = record["tool"], given.edited_hash or record["args_hash"]
+    if given.approved:
+        terms = {"rules": record["rules"], "policy": record["policy"]}
+        approvals.grant(state, tool, args_hash, id=record["id"], by=given.by, at=now, **terms)
+    else:
+        approvals.reject(state, tool, args_hash, by=given.by, reason=given.reason)
+    return seq
+
+
+def answer_span(record: dict[str, Any], given: Answer, seq: int) -> dict[str, Any]:
+    """The fields of the `approval` span. The answer's reason must be redacted already."""
+    args = {"decision": "approved" if given.approved else "rejected"}
+    return {
+        "trace_id": record["trace_id"],
+        "parent_id": record["parent_id"],
+        "session_id": record["shown_session_id"],
+        "seq": seq,
+        "end_seq": seq,
+        "type": "approval",
+        "name": record["tool"],
+        "args": args | ({"reason": given.reason} if given.reason else {}),
+        "args_hash": given.edited_hash or record["args_hash"],
+        "asked": record["shown_args"],
+        "request_id": record["id"],
+        "by": given.by,
+    }
+
+
+def _asked_key(record: dict[str, Any]) -> str:
+    return f"asked/{record['tool']}/{record['args_hash']}"

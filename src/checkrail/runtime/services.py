@@ -1,0 +1,98 @@
+"""The parts that one guard's sessions and calls share."""
+
+import asyncio
+import contextvars
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from cachetools import LRUCache
+
+from checkrail.policy.engine import Engine
+from checkrail.policy.steps import StoreError
+from checkrail.runtime.denials import ApprovalRequest
+from checkrail.runtime.ids import new_span_id
+from checkrail.runtime.tools import Tool
+from checkrail.stores.base import Store
+from checkrail.trace.cutting import cut
+from checkrail.trace.redaction import Redactor
+from checkrail.trace.span import FORMAT_VERSION
+from checkrail.trace.tracer import Tracer
+from checkrail.trace.values import snapshot
+
+if TYPE_CHECKING:
+    from checkrail.runtime.call import Call
+    from checkrail.runtime.memos import Memo
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Services:
+    engine: Engine
+    store: Store
+    tracer: Tracer
+    redactor: Redactor
+    clock: Callable[[], float]
+    shadow: bool
+    idle_timeout: float
+    # The agent's name and versions, as the root span carries them.
+    identity: dict[str, Any]
+    approver: Callable[[ApprovalRequest], Any] | None
+    on_request: Callable[[ApprovalRequest], Any] | None
+    pauses: tuple[type[BaseException], ...]
+    # What only this process knows of each open session. Losing one resets no limit.
+    memos: "LRUCache[str, Memo]"
+    tools: dict[str, Tool] = field(default_factory=dict)
+    # How many `with` blocks are inside each session, which is then not idle.
+    entered: Counter[str] = field(default_factory=Counter)
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    # Endings that the store could not take, to be tried again.
+    unsettled: deque[Callable[[], object]] = field(default_factory=deque)
+    next_sweep: float = 0.0
+    is_linted: bool = False
+    # Makes a redacted result fit for a trace line.
+    shorten: Callable[[Any, Collection[tuple[str, ...]]], Any] = cut
+    # Given an admitted call, returns what to run in place of its body, or None.
+    stand_in: "Callable[[Call], Callable[[], Any] | None] | None" = None
+
+    def shown(self, value: Any) -> Any:
+        """A real value as the trace may show it."""
+        return cut(self.redactor.redact(snapshot(value)))
+
+    def emit_step(self, now: float, fields: dict[str, Any]) -> None:
+        """Record a step that takes no time. Its fields must be redacted already."""
+        start = datetime.fromtimestamp(now, UTC)
+        span = {"v": FORMAT_VERSION, "span_id": new_span_id(), "start": start, "latency_ms": 0.0}
+        self.tracer.emit({**span, "write": False, "status": "ok", "rules": [], **fields})
+
+    def retry_unsettled(self) -> None:
+        while self.unsettled:
+            try:
+                settle = self.unsettled.popleft()
+            except IndexError:  # another thread took the last one
+                return
+            try:
+                settle()
+            except StoreError:
+                self.unsettled.appendleft(settle)
+                raise
+
+    async def off_loop(self, work: Callable[[], T], undo: Callable[[], object] | None = None) -> T:
+        """Run what uses the store without blocking the event loop.
+
+        Cancelling does not stop `work`; `undo` then runs after it, if it succeeded.
+        """
+        if not self.store.blocking:
+            return work()
+        done = self.store.executor.submit(contextvars.copy_context().run, work)
+        try:
+            return await asyncio.shield(asyncio.wrap_future(done))
+        except asyncio.CancelledError:
+            if undo:
+                submit = self.store.executor.submit
+                done.add_done_callback(lambda _: done.exception() or submit(undo))
+            raise
