@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from checkrail.policy.claims import Claim, check_claims
 from checkrail.policy.conditions import Condition, parse_condition, paths_in
 from checkrail.policy.documents import read_document
 from checkrail.policy.errors import PolicyError, suggest
@@ -58,6 +59,7 @@ class Policy(Part):
     )
     rules: list[Annotated[Rule, BeforeValidator(_build_rule)]] = Field(default=[])
     trajectory_rules: list[TrajectoryRule] = Field(default=[])
+    claims: list[Claim] = Field(default=[], description="What `checkrail verify` checks.")
 
     @classmethod
     def load(
@@ -150,6 +152,7 @@ class Policy(Part):
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
+        check_claims(self.claims, set(self.groups))
         for name, members in self.groups.items():
             if name in ("model", "final") or name.startswith("$"):
                 problem = "a group can't be named model or final, or begin with $"
