@@ -5,7 +5,6 @@ from typing import Any
 
 from checkrail.policy.steps import Holds, State, Verdict
 from checkrail.runtime import ledger, requests
-from checkrail.runtime.denials import AlreadyRan, ApprovalRequired, Denied
 from checkrail.runtime.ids import new_span_id
 from checkrail.runtime.recording import Recording
 from checkrail.runtime.requests import Answer
@@ -96,30 +95,3 @@ def _request_record(call: Recording, verdict: Verdict) -> dict[str, Any]:
         "policy": call.engine.policy.digest,
         "asked_at": call.step.at,
     }
-
-
-def denial_for(call: Recording, admission: Admission) -> Denied:
-    subject = "The answer" if call.step.type == "final" else call.span["name"]
-    span_id, verdict = call.step.id, admission.verdict
-    if admission.replays:
-        earlier, status = admission.replays
-        message = f"{subject} already ran for this call (span {earlier}, status {status}); "
-        replay = AlreadyRan(message + "it was not run again.", "already_ran", span_id)
-        replay.has_result = earlier in call.link.memo.results
-        replay.result = call.link.memo.results.get(earlier)
-        return replay
-    if admission.request:
-        rules = verdict.ids("ask")
-        waiting = ApprovalRequired(
-            f"{subject} has not run (rule {', '.join(rules)}): "
-            f"{admission.request['reason'].rstrip('.')}. Tell the user that it is waiting for "
-            "approval, and once it is approved, call it again with the same arguments.",
-            rules[0], span_id, rules,
-        )  # fmt: skip
-        waiting.request = requests.as_request(admission.request)
-        return waiting
-    refusing = [finding for finding in verdict.findings if finding.action == "deny"]
-    reasons = " Also by ".join(f"rule {each.rule}: {each.reason.rstrip('.')}." for each in refusing)
-    # A failing rule's error text could quote anything, and this text goes to the model.
-    message = call.link.services.redactor.seal(f"{subject} was refused by {reasons}")
-    return Denied(message, refusing[0].rule, span_id, verdict.ids("deny"))

@@ -5,16 +5,17 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from checkrail.policy.paths import MISSING
-from checkrail.policy.steps import WITHDRAWN, Ending, Holds, State, StoreError
-from checkrail.runtime import asking, ledger, requests
-from checkrail.runtime.admission import Answered, admit, denial_for, is_tracked
+from checkrail.policy.steps import Holds
+from checkrail.runtime import asking, requests
+from checkrail.runtime.admission import Answered, admit
 from checkrail.runtime.denials import AlreadyRan, Approval, Denied
 from checkrail.runtime.foreign import is_pause
 from checkrail.runtime.frames import FRAME, Frame
 from checkrail.runtime.link import Link
 from checkrail.runtime.recording import Recording
-from checkrail.runtime.replies import reply_fields
+from checkrail.runtime.refusals import denial_for, explain_fault, own_denial, record_blocked
 from checkrail.runtime.requests import Answer
+from checkrail.runtime.settling import read_ending, settle
 from checkrail.runtime.tools import SUBJECT, Tool
 from checkrail.trace.canonical import args_hash
 from checkrail.trace.errors import TraceError
@@ -75,6 +76,12 @@ class Call:
     @property
     def args_hash(self) -> str | None:
         return self._recording.step.args_hash
+
+    def continues_as(self, inner: "Call") -> bool:
+        """Whether a decorated function's call is this admitted one, arriving at its body."""
+        mine, theirs = self._recording.step, inner._recording.step
+        same = (mine.name, mine.args_hash) == (theirs.name, theirs.args_hash)
+        return same and mine.write >= theirs.write and bool(self._running)
 
     def run(self, body: Callable[[dict[str, Any]], T]) -> T:
         """Admit the call, run `body` on its arguments as approved, and settle it."""
@@ -170,7 +177,7 @@ class Call:
             work = partial(admit, recording, self._replay_key(), answered, may_ask)
             admission = services.store.transact(self._link.id, now, work)
         except Exception as error:
-            self._meet_fault(*_explain(error))
+            self._meet_fault(*explain_fault(error))
             return None
         if answered and admission.answer_seq:
             services.emit_step(now, requests.answer_span(*answered, admission.answer_seq))
@@ -183,7 +190,7 @@ class Call:
         span["seq"] = admission.seq
         recording.note_verdict(admission.verdict)
         if self.call_id or self._link.memo.asked:
-            self._note_origin()
+            recording.note_origin(self.call_id)
         if admission.holds is None:
             span["end_seq"] = admission.seq
             if admission.request:
@@ -205,11 +212,6 @@ class Call:
         call = [self._reply_id, self.call_id, self._tool.name, self.args_hash]
         return f"ran/{self._services.redactor.fingerprint(call)}"
 
-    def _note_origin(self) -> None:
-        call_id, asked_by = self._link.memo.claim(self.call_id, self._tool.name)
-        origin = {"call_id": call_id and self._recording.shown(call_id), "asked_by": asked_by}
-        self._recording.span |= {name: value for name, value in origin.items() if value}
-
     def _announce_write(self) -> None:
         try:
             self._services.tracer.emit_now(self._recording.span.copy())
@@ -219,7 +221,7 @@ class Call:
             reason = f"a write can't run unless it is recorded first, and {error}"
             self._recording.note_fault("trace_unavailable", reason)
             self._withdraw()
-            self._raise(self._own_denial("trace_unavailable", reason))
+            self._raise(own_denial(self._recording, "trace_unavailable", reason))
 
     def _withdraw(self) -> None:
         """Give back all that an admitted call reserved: its body will not run."""
@@ -234,34 +236,14 @@ class Call:
             self._running.append(True)
             return
         recording.emit("blocked", recording.stamp())
-        self._raise(self._own_denial(rule, reason))
+        self._raise(own_denial(self._recording, rule, reason))
 
     def refuse(self, rule: str, reason: str) -> Denied:
         """Record, in place of `begin`, a call that can't be made at all. Return its denial."""
         self._recording.note_fault(rule, reason)
-        self._emit_blocked()
-        self.denial = self._own_denial(rule, reason)
+        record_blocked(self._recording, self.call_id)
+        self.denial = own_denial(self._recording, rule, reason)
         return self.denial
-
-    def _emit_blocked(self, request: dict[str, Any] | None = None) -> None:
-        recording, now = self._recording, self._recording.stamp()
-
-        def number(state: State) -> int:
-            seq = ledger.tick(state, self._link.root_id, now)
-            if request:
-                requests.withdraw(state, request)
-            return seq
-
-        try:
-            recording.span["seq"] = recording.span["end_seq"] = self._link.transact(now, number)
-        except (ledger.SessionEnded, StoreError):
-            recording.stand_alone()
-        self._note_origin()
-        recording.emit("blocked", now)
-
-    def _own_denial(self, rule: str, reason: str) -> Denied:
-        message = f"{self._recording.span['name']} was refused: {reason.rstrip('.')}."
-        return Denied(self._services.redactor.seal(message), rule, self.span_id)
 
     def _raise(self, denial: Denied) -> NoReturn:
         self.denial = denial
@@ -297,14 +279,14 @@ class Call:
             "request_id": request["id"],
         }
         if not isinstance(error, Exception) or self._is_pause(error):
-            self._emit_blocked(request)
+            record_blocked(self._recording, self.call_id, request)
             raise error
         self._recording.note_error(error)
         span["decision"] = "deny"
-        self._emit_blocked(request)
+        record_blocked(self._recording, self.call_id, request)
         log.error("the approver failed", tool=span["name"], error=span["error"])
         reason = f"it needs approval, and the approver failed ({span['error']})"
-        self._raise(self._own_denial(request["rules"][0], reason))
+        self._raise(own_denial(self._recording, request["rules"][0], reason))
 
     def _is_pause(self, error: BaseException) -> bool:
         return isinstance(error, self._services.pauses) or is_pause(error)
@@ -345,87 +327,13 @@ class Call:
             self._running.pop()
         except IndexError:
             return
-        recording, ending = self._recording, Ending(status, at=self._services.clock())
-        # The body has run, so no fault of ours may change what its caller gets.
-        try:
-            self._describe(ending, result, error, reply)
-        except Exception as fault:
-            log.error("a call's ending could not be read", error=type(fault).__name__)
-            if ending.status == "ok":
-                ending.status = "unknown" if recording.step.write else "error"
-        if self._holds is not None:
-            try:
-                self._settle(ending)
-            except Exception as fault:
-                log.error("a call could not be settled", error=recording.shown(repr(fault)))
-                if isinstance(fault, StoreError) and is_tracked(recording):
-                    self._services.unsettled.append(partial(self._settle_late, ending))
-        assert ending.at is not None
-        recording.emit(ending.status, ending.at)
-
-    def _describe(
-        self,
-        ending: Ending,
-        result: Any,
-        error: BaseException | None,
-        reply: Mapping[str, Any] | None,
-    ) -> None:
-        recording = self._recording
-        if self._tool.type == "model":
-            if reply is None and result is not MISSING:
-                reply = reply_fields(result)
-            if reply:
-                ending.usage = reply.get("usage") or MISSING
-                recording.note_reply(reply)
-        if error is not None:
-            recording.note_error(error)
-        if result is not MISSING:
-            ending.raw_result = snapshot(result)
-            ending.status = recording.engine.status_of(recording.step, ending.raw_result)[0]
-            recording.note_result(ending.raw_result)
-            if self._reply_id:
-                self._link.memo.keep_result(self.span_id, result)
-
-    def _settle(self, ending: Ending) -> None:
-        recording, holds, link = self._recording, self._holds, self._link
-        opened = recording.step.id if is_tracked(recording) else None
-        replay_key = self._replay_key() if ending.status not in _RUN_AGAIN else None
-        assert holds is not None and ending.at is not None
-
-        def work(state: State) -> tuple[int | None, list[dict[str, str]]]:
-            settled = ledger.settle(state, recording.engine, link.root_id, holds, ending, opened)
-            if replay_key and settled[0]:
-                state.session[replay_key] = [recording.step.id, ending.status]
-            return settled
-
-        recording.span["end_seq"], changes = self._services.store.transact(link.id, ending.at, work)
-        if changes:
-            recording.span["changes"] = changes
-
-    def _settle_late(self, ending: Ending) -> None:
-        self._recording.span = self._recording.span.copy()
-        self._settle(ending)
-        assert ending.at is not None
-        self._recording.emit(ending.status, ending.at)
-
-
-_RUN_AGAIN = WITHDRAWN | {"cancelled"}
+        ending = read_ending(self._recording, status, result, error, reply)
+        if self._reply_id and result is not MISSING:
+            self._link.memo.keep_result(self.span_id, result)
+        settle(self._recording, self._holds, ending, self._replay_key())
 
 
 def earlier_result(replay: AlreadyRan) -> Any:
     if not replay.has_result:
         raise replay
     return replay.result
-
-
-def _explain(error: Exception) -> tuple[str, str]:
-    if isinstance(error, ledger.SessionEnded):
-        return "no_session", (
-            "no session is open for it: it is outside `with guard.session(...)`, or its session "
-            "has closed, expired or been lost; in a new thread, use session.bind"
-        )
-    if isinstance(error, StoreError):
-        return "store_unavailable", f"the guard's store can't be used ({error}); try again later"
-    if isinstance(error, requests.TooManyRequests):
-        return "too_many_requests", f"{requests.MAX_PENDING:,} calls are waiting for approval"
-    return "guard_error", f"the guard failed ({type(error).__name__}: {error})"

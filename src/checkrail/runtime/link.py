@@ -228,4 +228,4 @@ def _lint_once(services: Services) -> None:
     if not services.is_linted:
         services.is_linted = True
         for message in mismatches(services.engine.policy, dict(services.tools)):
-            warnings.warn(message, PolicyWarning, stacklevel=6)
+            warnings.warn(message, PolicyWarning, stacklevel=5)

@@ -82,6 +82,12 @@ class Recording:
         if self.step.write:
             span["passed"] = [rule for rule in verdict.judged if rule not in span["rules"]]
 
+    def note_origin(self, call_id: str | None) -> None:
+        """Link the span to the model reply that asked for this call."""
+        call_id, asked_by = self.link.memo.claim(call_id, self.tool.name)
+        origin = {"call_id": call_id and self.shown(call_id), "asked_by": asked_by}
+        self.span |= {name: value for name, value in origin.items() if value}
+
     def note_fault(self, rule: str, reason: str) -> None:
         """Record a refusal that is the guard's own, and no rule's."""
         self.span |= {"decision": "deny", "rules": [rule], "reason": self.shown(reason)}

@@ -6,6 +6,7 @@ They are plain closures: unlike proxies, those keep their guard when copied or c
 import asyncio
 import functools
 import inspect
+import weakref
 from collections.abc import AsyncGenerator, Callable, Generator
 from concurrent.futures import Future
 from dataclasses import replace
@@ -56,9 +57,9 @@ class _Guarded:
             expected.call = call
         else:
             call = Call(link, parent_id, self.tool, arguments)
-            for outer in (frame.joinable or ())[:1] if frame else ():
-                same = (outer.tool, outer.args_hash) == (call.tool, call.args_hash)
-                if same and frame and frame.joinable and _take(frame.joinable):
+            joinable = (frame and frame.joinable) or []
+            for outer in joinable[:1]:
+                if outer.continues_as(call) and _take(joinable):
                     outer.edits = {}  # they are in the arguments by now
                     return outer, True
         call.edits = {}
@@ -134,19 +135,24 @@ def _follow(call: Call, result: Any) -> Any:
     """A plain function can hand back work that is still to be done. The call lasts until it is."""
     if isinstance(result, asyncio.Future | Future):
         result.add_done_callback(lambda done: _settle_future(call, done))
-    elif inspect.iscoroutine(result):
-        return call.await_body(lambda: result)
+        return result
+
+    async def begun() -> tuple[Call, Callable[[], Any]]:
+        return call, lambda: result
+
+    rest: Any
+    if inspect.iscoroutine(result):
+        rest = call.await_body(lambda: result)
     elif inspect.isgenerator(result):
-        return _drive(call, lambda: result)
+        rest = _drive(call, lambda: result)
     elif inspect.isasyncgen(result):
-
-        async def begun() -> tuple[Call, Callable[[], Any]]:
-            return call, lambda: result
-
-        return _async_driver(begun)()
+        rest = _async_driver(begun)()
     else:
         call.succeed(result)
-    return result
+        return result
+    # Dropped before its first step, it would run none of the code that ends the call.
+    weakref.finalize(rest, call.fail, GeneratorExit())
+    return rest
 
 
 def _settle_future(call: Call, done: Any) -> None:

@@ -1,0 +1,84 @@
+"""Ending a call. Its body has run, so no fault here may change what its caller gets."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from checkrail.policy.paths import MISSING
+from checkrail.policy.steps import WITHDRAWN, Ending, Holds, State, StoreError
+from checkrail.runtime import ledger
+from checkrail.runtime.admission import is_tracked
+from checkrail.runtime.recording import Recording
+from checkrail.runtime.replies import reply_fields
+from checkrail.trace.logs import log
+from checkrail.trace.span import Status
+from checkrail.trace.values import snapshot
+
+# After these, a framework that repeats the call means it to run.
+_UNFINISHED = WITHDRAWN | {"cancelled"}
+
+
+def read_ending(
+    call: Recording,
+    status: Status,
+    result: Any,
+    error: BaseException | None,
+    reply: Mapping[str, Any] | None,
+) -> Ending:
+    """Put the outcome into the span, and say it in the engine's terms."""
+    ending = Ending(status, at=call.link.services.clock())
+    try:
+        if call.step.type == "model":
+            if reply is None and result is not MISSING:
+                reply = reply_fields(result)
+            if reply:
+                ending.usage = reply.get("usage") or MISSING
+                call.note_reply(reply)
+        if error is not None:
+            call.note_error(error)
+        if result is not MISSING:
+            ending.raw_result = snapshot(result)
+            ending.status = call.engine.status_of(call.step, ending.raw_result)[0]
+            call.note_result(ending.raw_result)
+    except Exception as fault:
+        log.error("a call's ending could not be read", error=type(fault).__name__)
+        if ending.status == "ok":
+            ending.status = "unknown" if call.step.write else "error"
+    return ending
+
+
+def settle(call: Recording, holds: Holds | None, ending: Ending, replay_key: str | None) -> None:
+    """Tell the store and the trace. `holds` is None for a call that shadow mode ran unjudged."""
+    assert ending.at is not None
+    if holds is not None:
+        try:
+            _store(call, holds, ending, replay_key)
+        except Exception as fault:
+            log.error("a call could not be settled", error=call.shown(repr(fault)))
+            if isinstance(fault, StoreError) and is_tracked(call):
+                late = partial(_settle_late, call, holds, ending, replay_key)
+                call.link.services.unsettled.append(late)
+    call.emit(ending.status, ending.at)
+
+
+def _settle_late(call: Recording, holds: Holds, ending: Ending, replay_key: str | None) -> None:
+    assert ending.at is not None
+    call.span = call.span.copy()  # sinks hold the one already emitted
+    _store(call, holds, ending, replay_key)
+    call.emit(ending.status, ending.at)
+
+
+def _store(call: Recording, holds: Holds, ending: Ending, replay_key: str | None) -> None:
+    assert ending.at is not None
+    link = call.link
+    opened = call.step.id if is_tracked(call) else None
+
+    def work(state: State) -> tuple[int | None, list[dict[str, str]]]:
+        end_seq, changes = ledger.settle(state, call.engine, link.root_id, holds, ending, opened)
+        if replay_key and end_seq and ending.status not in _UNFINISHED:
+            state.session[replay_key] = [call.step.id, ending.status]
+        return end_seq, changes
+
+    call.span["end_seq"], changes = link.services.store.transact(link.id, ending.at, work)
+    if changes:
+        call.span["changes"] = changes
