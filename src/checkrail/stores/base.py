@@ -1,5 +1,8 @@
 """What a store provides: tables of JSON values, and one atomic step over them."""
 
+import os
+import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -7,24 +10,43 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from checkrail.policy.steps import State, StoreError
+from checkrail.trace.errors import InputError
 
 T = TypeVar("T")
+
+# Shared rows under this prefix hold real arguments. A store leaves no copy of a removed one.
+REQUEST = "request/"
+THREADS = 32
+# A step inside another could undo its atomicity: the outer one has judged, but not yet reserved.
+NESTED = "it was used from inside one of its own steps, such as a custom rule"
 
 
 class StoreFull(StoreError):
     """There is no room for another session."""
 
 
+class WrongStore(StoreError, InputError):
+    """Waiting will not help: the key, the format or the place is wrong."""
+
+
+class Unconfirmed(StoreError):
+    """The step was sent, but no answer came. It may have been applied, or may still be."""
+
+
 class Store(ABC):
     """Keeps the state of sessions. It knows nothing of rules, and raises StoreError on a fault."""
 
-    # Whether its methods wait on I/O, so that async callers must use a thread.
+    # Whether it lives outside this process, so that async callers must use a thread.
     blocking = True
+
+    def __init__(self) -> None:
+        with _forking:
+            _stores.add(self)
 
     @cached_property
     def executor(self) -> ThreadPoolExecutor:
         """Those threads. The event loop's own may all be busy with tools that wait for us."""
-        return ThreadPoolExecutor(32, thread_name_prefix="checkrail-store")
+        return ThreadPoolExecutor(THREADS, thread_name_prefix="checkrail-store")
 
     @abstractmethod
     def transact(self, session_id: str, now: float, work: Callable[[State], T]) -> T:
@@ -36,8 +58,44 @@ class Store(ABC):
 
     @abstractmethod
     def shared_values(self, prefix: str) -> list[Any]:
-        """The values in the shared table whose keys start with `prefix`."""
+        """The values in the shared table whose keys start with `prefix`, a word and a slash."""
 
     @abstractmethod
     def idle_sessions(self, before: float, limit: int) -> list[str]:
-        """Ids of sessions last used before this time, the longest idle first."""
+        """Ids of sessions last used before this time, to the second, the longest idle first."""
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Let go of files and connections. A later step opens them again."""
+
+    def before_fork(self) -> None:  # noqa: B027 (optional)
+        """Bring the store to a state that can be copied."""
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:
+            vars(self).pop("executor", None)  # its threads were not copied
+
+
+_stores: weakref.WeakSet[Store] = weakref.WeakSet()
+_forking = threading.RLock()
+_held: list[Store] = []
+
+
+def _before_fork() -> None:
+    _forking.acquire()
+    for store in list(_stores):
+        store.before_fork()
+        _held.append(store)
+
+
+def _after_fork(in_child: bool) -> None:
+    while _held:
+        _held.pop().after_fork(in_child)
+    _forking.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _after_fork(in_child=False),
+        after_in_child=lambda: _after_fork(in_child=True),
+    )

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import Any, TypeVar
 
-from checkrail.policy.steps import State
-from checkrail.stores.base import Store, StoreFull
+from checkrail.policy.steps import State, StoreError
+from checkrail.stores.base import NESTED, Store, StoreFull
 
 T = TypeVar("T")
 
@@ -29,17 +29,32 @@ class MemoryStore(Store):
         self._max_sessions = max_sessions
         self._sessions: OrderedDict[str, _SessionState] = OrderedDict()
         self._shared: dict[str, Any] = {}
-        # Re-entrant, because a custom rule or a dropped generator can come back in.
+        self._is_working = False
+        # Re-entrant, so that a custom rule or a dropped generator that comes back in can't hang.
         self._lock = threading.RLock()
+        super().__init__()
+
+    def before_fork(self) -> None:
+        self._lock.acquire()
+
+    def after_fork(self, in_child: bool) -> None:
+        super().after_fork(in_child)
+        self._lock.release()
 
     def transact(self, session_id: str, now: float, work: Callable[[State], T]) -> T:
         with self._lock:
+            if self._is_working:
+                raise StoreError(NESTED)
             state = self._sessions.get(session_id)
-            if state is None:
-                return self._transact_new(session_id, now, work)
-            state.last_used = now
-            self._sessions.move_to_end(session_id)
-            result = work(state)
+            try:
+                self._is_working = True
+                if state is None:
+                    return self._transact_new(session_id, now, work)
+                state.last_used = now
+                self._sessions.move_to_end(session_id)
+                result = work(state)
+            finally:
+                self._is_working = False
             if not state.session:
                 self._sessions.pop(session_id, None)
             return result
@@ -58,7 +73,7 @@ class MemoryStore(Store):
 
     def shared_values(self, prefix: str) -> list[Any]:
         with self._lock:
-            return [value for key, value in self._shared.items() if key.startswith(prefix)]
+            return [value for key, value in self._shared.copy().items() if key.startswith(prefix)]
 
     def idle_sessions(self, before: float, limit: int) -> list[str]:
         with self._lock:
