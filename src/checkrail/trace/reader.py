@@ -10,7 +10,7 @@ import tempfile
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,13 +24,18 @@ from checkrail.trace.files import AnyPath, content, is_gzip, read_lines, trace_f
 from checkrail.trace.logs import log
 from checkrail.trace.span import FORMAT_VERSION, Span
 
-_LEADING_ID = re.compile(rb'\{(?:"v":1,)?"trace_id":"([0-9a-f]{32})"')
+_LEADING_IDS = re.compile(
+    rb'\{"v":1,"trace_id":"(\w+)","span_id":"\w+","parent_id":(?:"\w+"|null),"session_id":"([ !#-\[\]-~]*)"'
+)
 _PROGRESS = {"started": 0, "unknown": 1}
 
 
 @dataclass(frozen=True)
 class Trace:
-    """One session: its spans in the order of admitting, and the file in which it begins."""
+    """One session: its spans in the order of admitting, and the file in which it begins.
+
+    Where several sessions adopted one trace id, the second one's `id` ends in "/2", and so on.
+    """
 
     id: str
     spans: list[Span]
@@ -86,13 +91,15 @@ def index_traces(
     """Note where each trace's lines are. The index can be pickled, and serves inside the block."""
     index = TraceIndex([], {})
     with tempfile.TemporaryDirectory(prefix="checkrail-") as scratch:
+        sessions: dict[str, dict[str, str]] = {}
         for path in trace_files(paths):
             # Seeking in gzip starts over from the top each time, and a pipe can't seek at all.
             seekable = path.is_file() and not is_gzip(path)
             plain = path.absolute() if seekable else Path(scratch, str(len(index.sources)))
             index.sources.append(Source(str(path), plain))
             lines = read_lines(path)
-            _index_file(index, lines if seekable else _copying(lines, plain), on_problem)
+            _index_file(index, sessions, lines if seekable else _copying(lines, plain), on_problem)
+        del sessions
         yield index
 
 
@@ -102,24 +109,34 @@ def load_trace(
     locations: Sequence[int],
     on_problem: OnProblem = strict,
 ) -> Trace:
-    spans: dict[str, tuple[int, Span]] = {}
+    lines = []
     unreadable = False
-    dropped = []
     for source, number, line in _lines_at(sources, locations):
         try:
-            span = _span(line)
+            lines.append((source, _span(line)))
         except ValueError as error:
             unreadable = True
             on_problem(Problem(f"{sources[source].name}:{number}: {error}"))
-            continue
-        if span.dropped is not None:
-            dropped.append(span.dropped)
+    trace = merge(trace_id, lines, sources[locations[0]].name)
+    return replace(trace, incomplete=True) if unreadable else trace
+
+
+def merge(trace_id: str, lines: Sequence[tuple[int, Span]], source: str) -> Trace:
+    """Make a trace of one session's lines, each given with the number of its file."""
+    spans: dict[str, tuple[int, Span]] = {}
+    for file, span in lines:
         earlier = spans.get(span.span_id)
-        if earlier is None or _replaces(span, earlier[1], same_file=earlier[0] == source):
-            spans[span.span_id] = (source, span)
+        if earlier is None:
+            spans[span.span_id] = (file, span)
+        elif _replaces(span, earlier[1], same_file=earlier[0] == file):
+            spans[span.span_id] = (file, _with_details(span, earlier[1]))
+        else:
+            _with_details(earlier[1], span)
     ordered = sorted((span for _, span in spans.values()), key=lambda span: span.seq)
-    incomplete = unreadable or any(dropped) or (bool(dropped) and _has_gaps(ordered))
-    return Trace(trace_id, ordered, sources[locations[0]].name, incomplete)
+    dropped = [span.dropped for _, span in lines if span.dropped is not None]
+    tangled = sum(map(_is_root, ordered)) > 1  # a session id used twice under one trace id
+    incomplete = tangled or any(dropped) or (bool(dropped) and _has_gaps(ordered))
+    return Trace(trace_id, ordered, source, incomplete)
 
 
 def _copying(lines: Iterator[bytes], copy: Path) -> Iterator[bytes]:
@@ -129,24 +146,33 @@ def _copying(lines: Iterator[bytes], copy: Path) -> Iterator[bytes]:
             yield line
 
 
-def _index_file(index: TraceIndex, lines: Iterator[bytes], on_problem: OnProblem) -> None:
+def _index_file(
+    index: TraceIndex,
+    sessions: dict[str, dict[str, str]],
+    lines: Iterator[bytes],
+    on_problem: OnProblem,
+) -> None:
     source, name = len(index.sources) - 1, index.sources[-1].name
     end = 0
     for number, line in enumerate(_until_trouble(lines, on_problem), 1):
         start, end = end, end + len(line)
-        if line.endswith(b"}\n") and (leading := _LEADING_ID.match(line)):
-            trace_id = leading[1].decode()
+        if line.endswith(b"}\n") and (leading := _LEADING_IDS.match(line)):
+            trace_id, session = leading[1].decode(), leading[2].decode()
         elif not content(line):
             continue
         else:
             try:
-                trace_id = _record(line)["trace_id"]
+                record = _record(line)
             except ValueError as error:
                 torn = is_torn(line)
                 cause = "the last line was cut short, and is left out" if torn else error
                 on_problem(Problem(f"{name}:{number}: {cause}", torn))
                 continue
-        runs = index.locations.setdefault(trace_id, array("q"))
+            trace_id, session = record["trace_id"], str(record.get("session_id") or "")
+        ids = sessions.setdefault(trace_id, {})
+        if session not in ids:
+            ids[session] = f"{trace_id}/{len(ids) + 1}" if ids else trace_id
+        runs = index.locations.setdefault(ids[session], array("q"))
         if runs and runs[-4] == source and runs[-1] == start:
             runs[-1] = end
         else:
@@ -226,6 +252,14 @@ def _replaces(span: Span, earlier: Span, *, same_file: bool) -> bool:
             return (span.end_seq or 0) > (earlier.end_seq or 0)
         return span.outcome is not None or earlier.outcome is None
     return same_file or _PROGRESS.get(span.status, 2) >= _PROGRESS.get(earlier.status, 2)
+
+
+def _with_details(span: Span, other: Span) -> Span:
+    """A process that finds a write abandoned knows less of it than its `started` line tells."""
+    if span.write and span.args is None and other.args is not None:
+        for field in other.model_fields_set - span.model_fields_set - {"result"} | {"args"}:
+            setattr(span, field, getattr(other, field))
+    return span
 
 
 def _has_gaps(spans: list[Span]) -> bool:

@@ -27,7 +27,8 @@ def is_notable(span: dict[str, Any]) -> bool:
 
 @dataclass(slots=True)
 class _Held:
-    root: bytes = b""
+    # By session, since several can adopt one trace id. They are then written together.
+    roots: dict[str | None, bytes] = field(default_factory=dict)
     steps: deque[bytes] = field(default_factory=deque)
     size: int = 0
     dropped: int = 0
@@ -40,32 +41,38 @@ class Sampler:
         self.rate = rate
         self._lock = threading.RLock()
         self._held: OrderedDict[str, _Held] = OrderedDict()
-        self._kept: OrderedDict[str, None] = OrderedDict()
+        self._kept: OrderedDict[str, set[str | None]] = OrderedDict()
         self._size = 0
 
     def offer(self, span: dict[str, Any]) -> list[bytes] | None:
         """Return the held spans to write before this one, or None if this one now waits too."""
-        trace_id = span["trace_id"]
+        trace_id, session = span["trace_id"], span.get("session_id")
         if crc32(trace_id.encode()) < self.rate * 2**32:  # so every process chooses alike
             return []
         with self._lock:
             if trace_id in self._kept:
                 self._kept.move_to_end(trace_id)
+                if len(self._kept[trace_id]) < 2:
+                    self._kept[trace_id].add(session)
                 return []
             if not is_notable(span):
                 self._hold(trace_id, span)
                 return None
-            self._kept[trace_id] = None
+            held = self._take(trace_id)
+            self._kept[trace_id] = {session, *held.roots}
             if len(self._kept) > MAX_KEPT_SESSIONS:
                 self._kept.popitem(last=False)
-            held = self._take(trace_id)
-        span["dropped"] = held.dropped
-        return [held.root, *held.steps] if held.root else list(held.steps)
+        # Even a zero tells the reader that a gap in the numbering means lost steps.
+        span["dropped"] = held.dropped if len(held.roots) < 2 else 0
+        return [*(root[:-1] + b',"dropped":0}' for root in held.roots.values()), *held.steps]
 
     def forget(self, trace_id: str) -> None:
+        """A trace that another session may still be using is left for the limits to drop."""
         with self._lock:
-            self._take(trace_id)
-            self._kept.pop(trace_id, None)
+            held = self._held.get(trace_id)
+            if len(held.roots if held else self._kept.get(trace_id, ())) < 2:
+                self._take(trace_id)
+                self._kept.pop(trace_id, None)
 
     def _take(self, trace_id: str) -> _Held:
         held = self._held.pop(trace_id, None) or _Held()
@@ -77,8 +84,8 @@ class Sampler:
         held = self._take(trace_id)
         held.size += len(line)
         if span.get("seq") == 0:
-            held.size -= len(held.root)
-            held.root = line
+            held.size -= len(held.roots.get(span.get("session_id"), b""))
+            held.roots[span.get("session_id")] = line
         else:
             held.steps.append(line)
         while held.size > SESSION_BYTES and held.steps:

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from checkrail.trace.values import CUT
+
 FORMAT_VERSION = 1
 
 SpanType = Literal["agent", "user", "model", "tool", "retrieval", "guardrail", "approval", "final"]
@@ -95,12 +97,27 @@ class Span(BaseModel):
     agent_version: str | None = None
     prompt_version: str | None = None
     policy_digest: str | None = None
+    shared_rules: dict[str, str] = Field(
+        default_factory=dict, description="Digests, by id, of the rules whose state spans sessions."
+    )
+    remote_parent_id: str | None = Field(
+        None, description="On the root: the caller's span, from an incoming traceparent."
+    )
+    links: list[dict[str, str]] = Field(
+        default_factory=list, description="Later callers of the session: trace_id, span_id."
+    )
     mode: Literal["enforce", "shadow"] | None = None
 
     @field_validator("type", mode="before")
     @classmethod
     def _accept_policy_check(cls, value: Any) -> Any:
         return span_type(value) if isinstance(value, str) else value
+
+    @field_validator("reason", "error", "call_id", "task_id", "model", mode="before")
+    @classmethod
+    def _preview_of_cut_text(cls, value: Any) -> Any:
+        note = value.get(CUT) if isinstance(value, dict) else None
+        return f"{note.get('preview')}…" if isinstance(note, dict) else value
 
     @property
     def started_at(self) -> float | None:

@@ -21,7 +21,11 @@ MAX_FILE_BYTES = 64 << 20
 
 
 class Sink(Protocol):
-    """Gets each redacted span, in the caller's thread. It may also have `flush` and `close`."""
+    """Gets each redacted span, in the caller's thread, and must not change it.
+
+    It may also have `flush()`, `close()`, and `traceparent()`, which gives the header that a
+    session adopts if it was given none.
+    """
 
     def emit(self, span: dict[str, Any], /) -> None: ...
 
@@ -48,17 +52,20 @@ class _Sinks:
         self._sinks = tuple(sinks)
         self._failing: set[tuple[int, str]] = set()
 
-    def call(self, method: str, *args: Any) -> None:
+    def call(self, method: str, *args: Any) -> Any:
+        """Return the first answer that a sink gives."""
+        answers = []
         for index, sink in enumerate(self._sinks):
             try:
                 if bound := getattr(sink, method, None):
-                    bound(*args)
+                    answers.append(bound(*args))
                 self._failing.discard((index, method))
             except Exception as error:
                 if (index, method) not in self._failing:
                     self._failing.add((index, method))
                     # Its message is not ours, and so not redacted.
                     log.error("a sink failed", sink=type(sink).__name__, error=type(error).__name__)
+        return next((answer for answer in answers if answer is not None), None)
 
 
 class Tracer:
@@ -122,6 +129,11 @@ class Tracer:
             self._writer.flush()
         if self._sinks:
             self._sinks.call("flush")
+
+    def traceparent(self) -> str | None:
+        """Return the host's current span, if a sink knows it."""
+        header = self._sinks.call("traceparent") if self._sinks else None
+        return header if isinstance(header, str) else None
 
     def end_trace(self, trace_id: str) -> None:
         """Drop what sampling still holds of a closed session."""
