@@ -2,6 +2,7 @@
 
 from checkrail.policy.errors import PolicyError, PolicyWarning
 from checkrail.policy.model import Policy
+from checkrail.policy.steps import StoreError
 from checkrail.runtime.call import Call
 from checkrail.runtime.denials import (
     AlreadyRan,
@@ -11,6 +12,7 @@ from checkrail.runtime.denials import (
     Denied,
 )
 from checkrail.runtime.guard import Guard
+from checkrail.runtime.reconciling import UnknownWrite
 from checkrail.runtime.session import Session
 from checkrail.trace.errors import InputError
 from checkrail.trace.tracer import Sink
@@ -29,4 +31,6 @@ __all__ = [
     "PolicyWarning",
     "Session",
     "Sink",
+    "StoreError",
+    "UnknownWrite",
 ]

@@ -129,7 +129,8 @@ def test_only_a_finished_verification_of_this_customer_unlocks_a_refund(fault):
 
     with guard.session():
         if fault == "raises":
-            pytest.raises(TimeoutError, verify, "c1", fault)
+            with pytest.raises(TimeoutError):
+                verify("c1", fault)
         else:
             verify("c2" if fault == "verifies another" else "c1", fault)
         seen.append(refusal(refund, "c1"))

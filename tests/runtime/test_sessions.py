@@ -64,8 +64,8 @@ def test_only_an_idle_session_with_nothing_unsettled_expires():
     for name in ("idle", "busy"):
         with guard.session(name):
             look()
-    with guard.session("unknown"):
-        pytest.raises(ZeroDivisionError, pay)
+    with guard.session("unknown"), pytest.raises(ZeroDivisionError):
+        pay()
     with guard.session("entered"):
         look()
         for _ in range(2):
@@ -140,7 +140,8 @@ def test_a_determined_answer_is_refused_while_an_error_stands():
     guard = guard_with({"id": "honest", "kind": "no_unresolved_error"}, settings=settings)
     look = guard.tool(name="look")(lambda n: 1 / n)
     with guard.session() as session:
-        pytest.raises(ZeroDivisionError, look, 0)
+        with pytest.raises(ZeroDivisionError):
+            look(0)
         assert refusal(session.final, "It has shipped.").rule == "honest"
         assert refusal(session.final, "Your order has shipped.", determined=None)
         session.final("I could not check.", determined=None)
@@ -178,8 +179,8 @@ def test_a_call_that_outlasts_its_session_still_settles_a_global_limit():
             guard.current_session.close()
             raise KeyError
 
-    with guard.session():
-        pytest.raises(KeyError, pay, 5, fail=True)
+    with guard.session(), pytest.raises(KeyError):
+        pay(5, fail=True)
     with guard.session():
         pay(5)
     with guard.session():

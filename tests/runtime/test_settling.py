@@ -36,7 +36,8 @@ def test_a_write_that_timed_out_is_not_retried_until_it_is_reconciled(happened, 
     guard = guard_with(NO_RETRY, BUDGET)
     pay = pay_tool(guard, TimeoutError())
     with guard.session("s") as session:
-        pytest.raises(TimeoutError, pay, 60)
+        with pytest.raises(TimeoutError):
+            pay(60)
         assert "retry" in refusal(pay, 60).rules
     span_id = spans_of()[0]["span_id"]
     session.reconcile(span_id, happened=happened, by="ops")
@@ -60,7 +61,8 @@ def test_a_write_that_returns_an_error_keeps_its_amount_unless_it_failed_cleanly
     pay = pay_tool(guard, *outcomes, fails_cleanly=LookupError)
     with guard.session():
         pay(60)
-        pytest.raises(KeyError, pay, 60)
+        with pytest.raises(KeyError):
+            pay(60)
         assert pay(60) == "Error: gateway timeout"
         assert refusal(pay, 60).rules == ["retry", "spend"]
     assert statuses() == ["error", "error", "unknown", "blocked"]
@@ -88,7 +90,8 @@ def test_a_pause_passes_through_and_gives_back_what_the_call_took():
     pay = pay_tool(guard, Pause())
     with guard.session():
         guard.approve(refusal(pay, 100).request.id, by="lead")
-        pytest.raises(Pause, pay, 100)
+        with pytest.raises(Pause):
+            pay(100)
         assert pay(100) == "paid"
     assert statuses() == ["blocked", "paused", "ok"]
 

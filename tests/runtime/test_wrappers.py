@@ -104,6 +104,18 @@ def test_an_exception_reaches_the_caller_as_it_was_and_the_trace_redacted():
     assert "Elm" not in text and "pat@" not in text
 
 
+def test_a_credential_that_an_error_echoes_is_hidden_there_too():
+    guard = Guard()
+
+    @guard.tool
+    def log_in(password):
+        raise PermissionError(f"{password} was not accepted")
+
+    with guard.session(), pytest.raises(PermissionError):
+        log_in("hunter22")
+    assert "hunter22" not in str(spans_of())
+
+
 def test_receivers_and_injected_parameters_are_not_arguments():
     guard = Guard()
 
@@ -180,7 +192,8 @@ def test_a_generator_keeps_send_throw_and_its_return_value():
     with guard.session():
         running = talk()
         said = [next(running), running.send("echo"), running.throw(KeyError())]
-        assert pytest.raises(StopIteration, next, running).value.value == "done"
+        with pytest.raises(StopIteration, match="done"):
+            next(running)
         dropped = talk()
         next(dropped)
         dropped.close()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from checkrail.policy.steps import Holds, State, Verdict
-from checkrail.runtime import ledger, requests
+from checkrail.runtime import ledger, losses, outbox, recovery, requests
 from checkrail.runtime.ids import new_span_id
 from checkrail.runtime.recording import Recording
 from checkrail.runtime.requests import Answer
@@ -40,6 +40,8 @@ def admit(
     now = step.at
     assert now is not None
     ledger.require(state, link.root_id)
+    if link.services.store.blocking:
+        losses.require(call, state)
     answer_seq = requests.answer(state, *answered, now) if answered else None
     if replay_key and (earlier := state.session.get(replay_key)):
         seq = ledger.tick(state, link.root_id, now)
@@ -50,7 +52,8 @@ def admit(
         admission.holds = engine.start(step, verdict, state)
         admission.seq = ledger.tick(state, link.root_id, now)
         if is_tracked(call):
-            ledger.open_call(state, _open_record(call, admission.seq, admission.holds))
+            record = _open_record(call, admission.holds, replay_key)
+            ledger.open_call(state, record | recovery.open_record(call, admission.seq, verdict))
         return admission
     if verdict.decision == "needs_approval":
         new = _request_record(call, verdict)
@@ -73,13 +76,14 @@ def _whereabouts(call: Recording) -> dict[str, Any]:
         "root_id": link.root_id,
         "parent_id": call.span["parent_id"],
         "actor": link.actor,
+        "span_id": call.step.id,
+        "home": outbox.home(link.services.tracer.folder),
     }
 
 
-def _open_record(call: Recording, seq: int, holds: Holds) -> dict[str, Any]:
+def _open_record(call: Recording, holds: Holds, replay_key: str | None) -> dict[str, Any]:
     record = _whereabouts(call)
-    record["span_id"], record["seq"], record["at"] = call.step.id, seq, call.step.at
-    record["status"], record["write"], record["holds"] = "started", call.step.write, holds
+    record["holds"], record["replay_key"] = holds, replay_key
     record["outlives_session"] = bool(call.engine.beyond_session(holds))
     return record
 
@@ -94,4 +98,5 @@ def _request_record(call: Recording, verdict: Verdict) -> dict[str, Any]:
         "reason": "; ".join(dict.fromkeys(reasons)),
         "policy": call.engine.policy.digest,
         "asked_at": call.step.at,
+        "expires_at": (call.step.at or 0) + call.link.services.idle_timeout,
     }

@@ -1,12 +1,13 @@
 """The life of a call: admit, run, settle, record."""
 
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from checkrail.policy.paths import MISSING
 from checkrail.policy.steps import Holds
-from checkrail.runtime import asking, requests
+from checkrail.runtime import asking, recovery, requests, upkeep
 from checkrail.runtime.admission import Answered, admit
 from checkrail.runtime.denials import AlreadyRan, Approval, Denied
 from checkrail.runtime.foreign import is_pause
@@ -17,6 +18,7 @@ from checkrail.runtime.refusals import denial_for, explain_fault, own_denial, re
 from checkrail.runtime.requests import Answer
 from checkrail.runtime.settling import read_ending, settle
 from checkrail.runtime.tools import SUBJECT, Tool
+from checkrail.stores.base import Unconfirmed
 from checkrail.trace.canonical import args_hash
 from checkrail.trace.errors import TraceError
 from checkrail.trace.logs import log
@@ -37,7 +39,7 @@ class Call:
 
     __slots__ = (
         "_asks", "_holds", "_link", "_parent_id", "_recording", "_reply_id", "_running",
-        "_services", "_tool", "args", "call_id", "denial", "edits",
+        "_services", "_tool", "_wait_until", "args", "call_id", "denial", "edits",
     )  # fmt: skip
 
     def __init__(
@@ -57,6 +59,7 @@ class Call:
         # Holds one item while the body may run. Taking it is atomic, so a call ends once.
         self._running: list[bool] = []
         self._asks = 0
+        self._wait_until = 0.0
         # What the approver changed. None while the body could not be given changed arguments.
         self.edits: dict[str, Any] | None = None
         self.denial: Denied | None = None
@@ -138,27 +141,36 @@ class Call:
 
     def begin(self) -> None:
         """Admit the call, or raise Denied."""
+        services = self._services
+        if services.wait:
+            self._wait_until = asking.waiting_deadline(services, is_async=False)
         request = self._attempt(None)
         while request is not None:
-            assert self._services.approver
+            answered = None
             try:
-                shown = requests.as_request(request)
-                reply = asking.ask(self._services.approver, shown, self._link.memo.loop)
-                answered = self._read_reply(request, reply)
+                if services.approver is None:
+                    asking.wait(services, request["id"], self._wait_until)
+                else:
+                    shown = requests.as_request(request)
+                    reply = asking.ask(services.approver, shown, self._link.memo.loop)
+                    answered = self._read_reply(request, reply)
             except BaseException as error:
                 self._give_up(request, error)
             request = self._attempt(answered)
 
     async def abegin(self) -> None:
-        off_loop = self._services.off_loop
+        services, off_loop = self._services, self._services.off_loop
+        if services.wait:
+            self._wait_until = asking.waiting_deadline(services, is_async=True)
         request = await off_loop(partial(self._attempt, None), undo=self._withdraw)
         while request is not None:
-            assert self._services.approver
+            answered = None
             try:
-                reply = await asking.ask_async(
-                    self._services.approver, requests.as_request(request)
-                )
-                answered = self._read_reply(request, reply)
+                if services.approver is None:
+                    await asking.wait_async(services, request["id"], self._wait_until)
+                else:
+                    reply = await asking.ask_async(services.approver, requests.as_request(request))
+                    answered = self._read_reply(request, reply)
             except BaseException as error:
                 await off_loop(partial(self._give_up, request, error))
             request = await off_loop(partial(self._attempt, answered), undo=self._withdraw)
@@ -166,28 +178,34 @@ class Call:
     def _attempt(self, answered: Answered | None) -> dict[str, Any] | None:
         """Try to admit the call. Return a request to put to the approver, or None if it may run."""
         services = self._services
-        if answered:  # the arguments may have changed while the approver thought
+        if self._asks:  # the arguments may have changed while the approver thought
             self._recording = Recording(self._link, self._parent_id, self._tool, self.args)
         recording = self._recording
         now = recording.stamp()
         may_ask = services.approver is not None and self._asks < _MAX_ASKS
+        if services.wait:
+            may_ask = time.monotonic() < self._wait_until
         try:
             if services.unsettled:
                 services.retry_unsettled()
+            if services.store.blocking:
+                upkeep.keep(services)
             work = partial(admit, recording, self._replay_key(), answered, may_ask)
             admission = services.store.transact(self._link.id, now, work)
         except Exception as error:
+            if isinstance(error, Unconfirmed):
+                services.unsettled.append(partial(recovery.abandon, recording))
             self._meet_fault(*explain_fault(error))
             return None
         if answered and admission.answer_seq:
             services.emit_step(now, requests.answer_span(*answered, admission.answer_seq))
         if admission.request and admission.is_new_request:
-            asking.announce(services, requests.as_request(admission.request))
+            asking.announce(services, requests.as_request(admission.request), self._link.memo.loop)
         if admission.seq is None:
             self._asks += 1
             return admission.request
         span = recording.span
-        span["seq"] = admission.seq
+        span["seq"] = self._link.memo.seq = admission.seq
         recording.note_verdict(admission.verdict)
         if self.call_id or self._link.memo.asked:
             recording.note_origin(self.call_id)
@@ -279,7 +297,8 @@ class Call:
             "request_id": request["id"],
         }
         if not isinstance(error, Exception) or self._is_pause(error):
-            record_blocked(self._recording, self.call_id, request)
+            # A call that only waited leaves its request for whoever was going to answer it.
+            record_blocked(self._recording, self.call_id, None if self._services.wait else request)
             raise error
         self._recording.note_error(error)
         span["decision"] = "deny"

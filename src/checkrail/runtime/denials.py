@@ -18,6 +18,7 @@ class ApprovalRequest:
     session_id: str
     actor: str | None
     asked_at: float
+    expires_at: float
 
 
 @dataclass(frozen=True, slots=True)

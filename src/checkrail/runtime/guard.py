@@ -16,11 +16,12 @@ from checkrail.policy.fields import seconds
 from checkrail.policy.model import Policy
 from checkrail.policy.rules.custom import Custom
 from checkrail.policy.selectors import listed
-from checkrail.runtime import answering
+from checkrail.runtime import answering, reconciling, upkeep
 from checkrail.runtime.denials import ApprovalRequest
 from checkrail.runtime.frames import current_frame
 from checkrail.runtime.ids import new_trace_id
 from checkrail.runtime.link import Opening
+from checkrail.runtime.reconciling import UnknownWrite
 from checkrail.runtime.services import Services
 from checkrail.runtime.session import Session
 from checkrail.runtime.tools import NOT_GIVEN, Binder, Tool
@@ -60,6 +61,7 @@ class Guard:
         agent_version: str | None = None,
         prompt_version: str | None = None,
         on_request: Callable[[ApprovalRequest], Any] | None = None,
+        wait: float | str | timedelta | None = None,
         idle_timeout: float | str | timedelta = "1d",
         max_sessions: int = MAX_SESSIONS,
         detector: Detector | None = None,
@@ -81,6 +83,8 @@ class Guard:
         }.items():
             if given is not None and not callable(given):
                 raise InputError(f"{option} must be a function, not {type(given).__name__}")
+        if wait and approver:
+            raise InputError("give approver or wait, not both: an approver answers in place")
         key = load_key()
         redactor = Redactor(key, detector)
         identity = {"name": agent, "agent_version": agent_version, "prompt_version": prompt_version}
@@ -102,6 +106,7 @@ class Guard:
             identity={name: _text(value) for name, value in identity.items()},
             approver=approver,
             on_request=on_request,
+            wait=seconds(wait) if wait else 0.0,
             pauses=_error_types("pauses", pauses),
             memos=LRUCache(max_sessions),
         )
@@ -254,8 +259,19 @@ class Guard:
         """Reject a request. Its call stays refused until the next user turn."""
         answering.answer(self._services, id, approved=False, by=by, reason=reason)
 
+    def unknown_writes(self) -> list[UnknownWrite]:
+        """The writes of every session that wait to be reconciled, oldest first."""
+        return reconciling.unknown_writes(self._services)
+
+    def reconcile(
+        self, span_id: str, *, happened: bool, by: str | None = None, result: Any = None
+    ) -> None:
+        """Like `session.reconcile`, from outside the session."""
+        reconciling.reconcile(self._services, span_id, happened=happened, by=by, result=result)
+
     def close(self) -> None:
-        """Flush and close the trace files and sinks. This also happens at exit."""
+        """Flush and close the trace files and sinks, as at exit, and let go of the store."""
+        upkeep.stop(self._services)
         self._services.tracer.close()
 
 

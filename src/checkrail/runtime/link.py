@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from checkrail.policy.errors import PolicyWarning
 from checkrail.policy.lint import mismatches
 from checkrail.policy.steps import State, StoreError
-from checkrail.runtime import ledger
+from checkrail.runtime import ledger, losses, outbox, upkeep
 from checkrail.runtime.ids import new_span_id, new_trace_id, parse_traceparent
 from checkrail.runtime.memos import Memo
 from checkrail.runtime.services import Services
@@ -66,12 +66,16 @@ class Link:
         return {"trace_id": self.trace_id, "parent_id": parent_id, "session_id": self.shown_id}
 
     def open(self) -> None:
-        """Begin the session or continue it. Raises WrongActor or StoreError."""
+        """Begin the session or continue it. Raises WrongActor, SessionEnded or StoreError."""
         services = self.services
         _lint_once(services)
         now = services.clock()
         scene = self._scene()
-        fresh = {"root": self.root_fields(now), "scene": scene | {"span_id": self.root_id}}
+        fresh: dict[str, Any] = {
+            "root": self.root_fields(now),
+            "scene": scene | {"span_id": self.root_id},
+        }
+        fresh["idle_timeout"] = services.idle_timeout
         given = None if self.opening.context is None else scene
         enter = partial(
             ledger.enter,
@@ -81,11 +85,14 @@ class Link:
             idle_since=_idle_since(services, self.id, now),
         )
         try:
-            entry = self.transact(now, enter)
+            entry = losses.enter(services, self.id, now, enter)
         except StoreFull:
             sweep(services, now)
-            entry = self.transact(now, enter)
+            entry = losses.enter(services, self.id, now, enter)
         self._adopt(entry.head, has_context=given is not None)
+        self.memo.epoch, self.memo.entered_at = entry.head["epoch"], now
+        if services.store.blocking:
+            upkeep.keep(services)
         if entry.expired_trace:
             services.tracer.end_trace(entry.expired_trace)
         if entry.is_new:
@@ -194,6 +201,7 @@ class Link:
         try:
             services.retry_unsettled()
             self.emit_root(self.transact(now, update), now)
+            outbox.deliver(services, self.root_id)
         finally:
             services.tracer.flush()
         if close:
@@ -214,10 +222,12 @@ def _forget(services: Services, session_id: str, trace_id: str) -> None:
 def sweep(services: Services, now: float) -> None:
     """Close a batch of idle sessions. Opening a session pays for this, so that no thread has to."""
     try:
+        upkeep.tend(services, now)
         idle = services.store.idle_sessions(now - services.idle_timeout, _SWEEP_BATCH)
         services.next_sweep = now if len(idle) == _SWEEP_BATCH else now + _SWEEP_EVERY
         for session_id in idle:
-            expire = partial(ledger.expire, idle_since=_idle_since(services, session_id, now))
+            idle_since = _idle_since(services, session_id, now)
+            expire = partial(ledger.expire, now=now, idle_since=idle_since)
             if trace_id := services.store.transact(session_id, now, expire):
                 _forget(services, session_id, trace_id)
     except StoreError as error:

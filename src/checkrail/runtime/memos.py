@@ -10,6 +10,10 @@ _RESULTS_KEPT = 64
 @dataclass(slots=True, eq=False)
 class Memo:
     root_id: str
+    # What the store must still have: its epoch, and the latest seq that a call here was given.
+    epoch: str | None = None
+    seq: int = 0
+    entered_at: float = 0.0
     # The latest context with its real values, by digest. The store has only what rules read.
     context: tuple[str, Any] | None = None
     # `(call id, tool)` of the calls that the latest model reply asked for and nobody has made.

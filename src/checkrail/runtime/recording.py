@@ -11,6 +11,7 @@ from checkrail.runtime.link import Link, Opening
 from checkrail.runtime.tools import SUBJECT, Tool
 from checkrail.trace.canonical import args_hash
 from checkrail.trace.cutting import cut, cut_args
+from checkrail.trace.patterns import credentials_in
 from checkrail.trace.span import FORMAT_VERSION
 from checkrail.trace.values import snapshot, snapshot_args
 
@@ -33,6 +34,8 @@ class Recording:
             unreadable.append(SUBJECT)
         redacted = services.redactor.redact_args(args, tool.redact)
         self.known = [args[name] for name in tool.redact if args.get(name) is not None]
+        if redacted is not args:  # an error may echo a credential without its key name
+            self.known += credentials_in(args)
         self.step = step = Step(
             new_span_id(), tool.type, tool.name, args, args_hash(redacted), write,
             None, link.context, link.actor, unreadable,

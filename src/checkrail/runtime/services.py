@@ -2,7 +2,9 @@
 
 import asyncio
 import contextvars
+import os
 import threading
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -54,10 +56,23 @@ class Services:
     unsettled: deque[Callable[[], object]] = field(default_factory=deque)
     next_sweep: float = 0.0
     is_linted: bool = False
+    # Seconds for which a call waits for its request to be answered from elsewhere.
+    wait: float = 0.0
+    # The store's epoch when a session was last entered here.
+    epoch: str | None = None
+    keeper: threading.Thread | None = None
     # Makes a redacted result fit for a trace line.
     shorten: Callable[[Any, Collection[tuple[str, ...]]], Any] = cut
     # Given an admitted call, returns what to run in place of its body, or None.
     stand_in: "Callable[[Call], Callable[[], Any] | None] | None" = None
+
+    def __post_init__(self) -> None:
+        _living.add(self)
+
+    @property
+    def is_worker(self) -> bool:
+        """False for a guard that only answers requests or reconciles."""
+        return self.epoch is not None
 
     def shown(self, value: Any) -> Any:
         """A real value as the trace may show it."""
@@ -96,3 +111,17 @@ class Services:
                 submit = self.store.executor.submit
                 done.add_done_callback(lambda _: done.exception() or submit(undo))
             raise
+
+
+_living: weakref.WeakSet[Services] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """A thread left behind may hold the lock, and the parent settles its own calls."""
+    for services in _living:
+        services.lock = threading.RLock()
+        services.unsettled.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -139,6 +139,8 @@ class Session:
 
     def close(self) -> None:
         """End the session and drop its state. Entering its id again begins a new one."""
+        with self._services.lock:  # so that one that the store has lost can be closed too
+            self._services.memos.pop(self.id, None)
         with self._faults_refused(), suppress(ledger.SessionEnded):
             self._link.update_root({}, close=True)
 

@@ -10,6 +10,7 @@ from checkrail.runtime import ledger
 from checkrail.runtime.admission import is_tracked
 from checkrail.runtime.recording import Recording
 from checkrail.runtime.replies import reply_fields
+from checkrail.stores.base import Unconfirmed
 from checkrail.trace.logs import log
 from checkrail.trace.span import Status
 from checkrail.trace.values import snapshot
@@ -55,7 +56,9 @@ def settle(call: Recording, holds: Holds | None, ending: Ending, replay_key: str
             _store(call, holds, ending, replay_key)
         except Exception as fault:
             log.error("a call could not be settled", error=call.shown(repr(fault)))
-            if isinstance(fault, StoreError) and is_tracked(call):
+            # Only a tracked call can be settled twice without being counted twice.
+            is_safe = is_tracked(call) or not isinstance(fault, Unconfirmed)
+            if isinstance(fault, StoreError) and is_safe:
                 late = partial(_settle_late, call, holds, ending, replay_key)
                 call.link.services.unsettled.append(late)
     call.emit(ending.status, ending.at)
@@ -71,7 +74,7 @@ def _settle_late(call: Recording, holds: Holds, ending: Ending, replay_key: str 
 def _store(call: Recording, holds: Holds, ending: Ending, replay_key: str | None) -> None:
     assert ending.at is not None
     link = call.link
-    opened = call.step.id if is_tracked(call) else None
+    opened = call.step if is_tracked(call) else None
 
     def work(state: State) -> tuple[int | None, list[dict[str, str]]]:
         end_seq, changes = ledger.settle(state, call.engine, link.root_id, holds, ending, opened)
