@@ -8,6 +8,7 @@ from checkrail.policy import approvals
 from checkrail.policy.steps import State
 from checkrail.runtime import ledger
 from checkrail.runtime.denials import ApprovalRequest
+from checkrail.stores.base import REQUEST
 from checkrail.trace.errors import InputError
 
 MAX_PENDING = 1000
@@ -31,34 +32,43 @@ def as_request(record: dict[str, Any]) -> ApprovalRequest:
     return ApprovalRequest(**copy.deepcopy(fields))
 
 
-def find(state: State, request_id: str) -> dict[str, Any]:
-    record: dict[str, Any] | None = state.shared.get(ledger.REQUEST + request_id)
-    if record is None:
+def find(state: State, request_id: str, now: float) -> dict[str, Any]:
+    record: dict[str, Any] | None = state.shared.get(REQUEST + request_id)
+    if record is None or record["expires_at"] <= now:
         raise InputError(f"no request {request_id!r} is pending: it is unknown, settled or expired")
     return record
 
 
+def asked_about(state: State, tool: str, args_hash: str | None) -> dict[str, Any] | None:
+    request_id = state.session.get(_asked_key(tool, args_hash))
+    return state.shared.get(REQUEST + request_id) if request_id else None
+
+
 def ask(state: State, new: dict[str, Any]) -> dict[str, Any]:
     """File a request, unless the same one is pending. Return the one that stands."""
-    pending_id = state.session.get(_asked_key(new))
-    pending: dict[str, Any] | None = pending_id and state.shared.get(ledger.REQUEST + pending_id)
-    if pending and (pending["rules"], pending["policy"]) == (new["rules"], new["policy"]):
+    pending = asked_about(state, new["tool"], new["args_hash"])
+    if (
+        pending
+        and (pending["rules"], pending["policy"]) == (new["rules"], new["policy"])
+        and pending["expires_at"] > new["asked_at"]
+    ):
         return pending
     if pending:
         withdraw(state, pending)
-    elif len(state.session.get(ledger.REQUESTS, ())) >= MAX_PENDING:
+    elif ledger.REQUESTS.size(state.session) >= MAX_PENDING:
         raise TooManyRequests
-    state.shared[ledger.REQUEST + new["id"]] = new
-    state.session[_asked_key(new)] = new["id"]
-    ledger.list_add(state, ledger.REQUESTS, new["id"])
+    state.shared[REQUEST + new["id"]] = new
+    state.session[_asked_key(new["tool"], new["args_hash"])] = new["id"]
+    ledger.REQUESTS.add(state.session, new["id"])
     return new
 
 
 def withdraw(state: State, record: dict[str, Any]) -> None:
-    state.shared.pop(ledger.REQUEST + record["id"], None)
-    ledger.list_remove(state, ledger.REQUESTS, record["id"])
-    if state.session.get(_asked_key(record)) == record["id"]:
-        state.session.pop(_asked_key(record), None)
+    state.shared.pop(REQUEST + record["id"], None)
+    ledger.REQUESTS.remove(state.session, record["id"])
+    key = _asked_key(record["tool"], record["args_hash"])
+    if state.session.get(key) == record["id"]:
+        state.session.pop(key, None)
 
 
 def answer(state: State, record: dict[str, Any], given: Answer, now: float) -> int:
@@ -93,5 +103,5 @@ def answer_span(record: dict[str, Any], given: Answer, seq: int) -> dict[str, An
     }
 
 
-def _asked_key(record: dict[str, Any]) -> str:
-    return f"asked/{record['tool']}/{record['args_hash']}"
+def _asked_key(tool: str, args_hash: str | None) -> str:
+    return f"asked/{tool}/{args_hash}"

@@ -96,13 +96,14 @@ class RedisStore(DurableStore):
         try:
             options: dict[str, Any] = dict(parse_url(url))  # type: ignore[no-untyped-call]
             # Sent twice, a commit would find its own changes, and its step would run again.
-            self._options = options | {
+            self._options: dict[str, Any] = options | {
                 "retry": Retry(NoBackoff(), 0),
                 "socket_timeout": timeout,
                 "socket_connect_timeout": timeout,
                 "socket_keepalive": True,
                 "decode_responses": False,
                 "protocol": 2,
+                "max_connections": 2**31,
             }
             if "path" in options:
                 del self._options["socket_keepalive"]
@@ -119,7 +120,7 @@ class RedisStore(DurableStore):
         super().__init__(f"Redis at {place}, database {options.get('db', 0)}", key, timeout, create)
 
     def _reset(self) -> None:
-        self._pool = redis.ConnectionPool(**{"max_connections": 2**31} | self._options)
+        self._pool = redis.ConnectionPool(**self._options)
         self._cache = RowCache()
         # This process's threads take turns on a session, so that only processes conflict.
         self._locks = [threading.RLock() for _ in range(_LOCKS)]
