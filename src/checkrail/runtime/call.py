@@ -16,6 +16,7 @@ from checkrail.runtime.link import Link
 from checkrail.runtime.recording import Recording
 from checkrail.runtime.refusals import denial_for, explain_fault, own_denial, record_blocked
 from checkrail.runtime.requests import Answer
+from checkrail.runtime.services import Services
 from checkrail.runtime.settling import read_ending, settle
 from checkrail.runtime.tools import SUBJECT, Tool
 from checkrail.stores.base import Unconfirmed
@@ -137,7 +138,8 @@ class Call:
         return Frame(self._link, self._recording.step.id, FRAME.get(), [self] if joinable else None)
 
     def stand_in(self) -> Callable[[], Any] | None:
-        return self._services.stand_in(self) if self._services.stand_in else None
+        """In a replay, what to call in place of the body of a call that has begun."""
+        return Services.stand_in(self._recording) if Services.stand_in else None
 
     def begin(self) -> None:
         """Admit the call, or raise Denied."""

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal, TypeVar, cast, overload
 
 from cachetools import LRUCache
@@ -29,6 +30,7 @@ from checkrail.runtime.wrappers import guard_function
 from checkrail.stores import open_store
 from checkrail.stores.base import Store
 from checkrail.stores.memory import MAX_SESSIONS
+from checkrail.trace.capture import capture as captured
 from checkrail.trace.errors import InputError
 from checkrail.trace.keys import load_key
 from checkrail.trace.redaction import Detector, Redactor
@@ -68,6 +70,7 @@ class Guard:
         pauses: Errors = (),
         sinks: Sequence[Sink] = (),
         sample: float = 1.0,
+        capture: bool = False,
         fsync: bool = False,
         max_file_bytes: int = MAX_FILE_BYTES,
         clock: Callable[[], float] = time.time,
@@ -110,6 +113,8 @@ class Guard:
             pauses=_error_types("pauses", pauses),
             memos=LRUCache(max_sessions),
         )
+        if capture:
+            self._services.shorten = partial(captured, self._services.tracer.folder)
 
     def __deepcopy__(self, memo: object) -> "Guard":
         return self  # a copy with limits of its own would double them

@@ -10,7 +10,8 @@ from checkrail.runtime.ids import new_span_id
 from checkrail.runtime.link import Link, Opening
 from checkrail.runtime.tools import SUBJECT, Tool
 from checkrail.trace.canonical import args_hash
-from checkrail.trace.cutting import cut, cut_args
+from checkrail.trace.capture import is_cut
+from checkrail.trace.cutting import Paths, cut, cut_args
 from checkrail.trace.patterns import credentials_in
 from checkrail.trace.span import FORMAT_VERSION
 from checkrail.trace.values import snapshot, snapshot_args
@@ -61,6 +62,18 @@ class Recording:
             "args": cut_args(redacted, self.plan.args_read),
             "args_hash": step.args_hash,
         }
+        if tool.type == "user":  # a replay gives the agent these again
+            self.span["args"] = self._for_replay(redacted, self.plan.args_read)
+
+    def _for_replay(self, args: dict[str, Any], keep: Paths = ()) -> dict[str, Any]:
+        """Cut arguments as `cut_args` does, but through the capture setting."""
+        shorten = self.link.services.shorten
+        return {
+            name: shorten(args[name], [path[1:] for path in keep if path[0] == name])
+            if is_cut(value)
+            else value
+            for name, value in cut_args(args, keep).items()
+        }
 
     def stamp(self) -> float:
         now = self.step.at = self.link.services.clock()
@@ -109,6 +122,8 @@ class Recording:
         self.span["error"] = self.shown(
             f"{type(error).__name__}: {text}" if text else type(error).__name__
         )
+        if (kind := type(error)).__module__ != "builtins":
+            self.span["error_type"] = f"{kind.__module__}.{kind.__qualname__}"
 
     def note_reply(self, reply: Mapping[str, Any]) -> None:
         """Record a model's reply, hiding in it the declared parameters of the calls it asks for."""
@@ -119,11 +134,14 @@ class Recording:
             declared, args = tool.redact if tool else (), call["args"]
             if type(args) is dict:
                 self.known += [args[name] for name in declared if args.get(name) is not None]
-                args = cut_args(services.redactor.redact_args(args, declared))
+                args = self._for_replay(services.redactor.redact_args(args, declared))
             else:  # text that is not a JSON object, in which a declared value can't be told apart
                 args = cut(services.redactor.redact_args({"": args}, [""] if declared else ())[""])
             asked.append((call.get("id"), call["name"], args))
         self.span |= {name: self.shown(v) for name, v in reply.items() if name != "tool_calls"}
+        if is_cut(self.span.get("text")):
+            text = services.redactor.redact(snapshot(reply["text"]), self.known)
+            self.span["text"] = services.shorten(text, ())
         self.span["tool_calls"] = [
             {"id": self.shown(id), "name": self.shown(name), "args": args}
             for id, name, args in asked

@@ -9,7 +9,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from cachetools import LRUCache
 
@@ -26,8 +26,8 @@ from checkrail.trace.tracer import Tracer
 from checkrail.trace.values import snapshot
 
 if TYPE_CHECKING:
-    from checkrail.runtime.call import Call
     from checkrail.runtime.memos import Memo
+    from checkrail.runtime.recording import Recording
 
 T = TypeVar("T")
 
@@ -63,8 +63,9 @@ class Services:
     keeper: threading.Thread | None = None
     # Makes a redacted result fit for a trace line.
     shorten: Callable[[Any, Collection[tuple[str, ...]]], Any] = cut
-    # Given an admitted call, returns what to run in place of its body, or None.
-    stand_in: "Callable[[Call], Callable[[], Any] | None] | None" = None
+    # Given an admitted call, returns what to run in place of its body, or None. One for the whole
+    # process, so that a replay also stops the tools of a guard that it was not given.
+    stand_in: "ClassVar[Callable[[Recording], Callable[[], Any] | None] | None]" = None
 
     def __post_init__(self) -> None:
         _living.add(self)

@@ -61,7 +61,10 @@ class Session:
         return self._held or self._open()
 
     def _open(self) -> Link:
-        link = Link(self._services, self._opening)
+        opening = self._opening
+        if opening.traceparent is None and (current := self._services.tracer.traceparent()):
+            opening = replace(opening, traceparent=current)
+        link = Link(self._services, opening)
         link.handle = self
         with self._faults_refused():
             link.open()
