@@ -147,7 +147,7 @@ class OpenTelemetrySink:
         return trace.set_span_in_context(parent, Context())
 
     def _own_tracer(self) -> Any:
-        """A copy of the provider's tracer that takes our ids. The host may set its provider late."""
+        """A copy of the provider's tracer that takes our ids. The provider may be set late."""
         provider = self._provider or trace.get_tracer_provider()
         if self._tracer is None or self._tracer[0] is not provider:
             tracer: Any = provider.get_tracer("checkrail")

@@ -140,7 +140,7 @@ def _fields(line: bytes) -> dict[str, Any]:
 
 
 def _refuse_if_uncheckable(file: _File, our_key: str) -> None:
-    """Another key, a newer format or another sort of file is bad input, and no proof of tampering."""
+    """Another key, a newer format or another sort of file is bad input, not tampering."""
     version, their_key = file.first.get("v"), file.header.get("key", our_key)
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(f"{file.path}:1: trace format {version} is newer; upgrade checkrail")

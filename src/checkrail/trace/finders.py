@@ -99,9 +99,10 @@ _NAME_AND_SIGN = re.compile(rb"(.*?)\\*[\"']?\]?\s*(=>|[:=]|\xef\xbc\x9a| is )",
 _ASSIGNED = re.compile(
     rb"""[ \t]*(?:b?"((?:[^"\\\n]|\\.)*+)"|b?'((?:[^'\\\n]|\\.)*+)'|\\+"([^"\\\n]*+)\\"""
     rb"""|["']?(?i:(?:bearer|basic|token) +)?"""
-    rb"""([^\s"'`$&,;<>(){}\[\]\\=][^\s"'`&,;<>()\[\]{}\\|\x80-\xff]*+[\x80-\xbf]*+))"""
+    rb"""(?!=|\$[A-Z_{])((?:(?!\xe3\x80|\xef\xbc)[^\s"'`&,;<>()\[\]{}\\|])++))"""
 )
 _ASSIGNED_NUMBER = re.compile(rb"""[ \t]*\\?["']?(\+?\d{7,19})\b""")
+_CODE = re.compile(rb"[A-Za-z_.$]++[(\[]")
 _NO_VALUE = {b"null", b"none", b"true", b"false", b"str", b"string"}
 
 
@@ -196,7 +197,7 @@ def _assignment(data: bytes, start: int, end: int, _: str) -> Hit | None:
     if not fits(kind, text.decode(errors="replace")) or b"$(" in text or b"`" in text:
         return None  # a command must stay in an approver's sight
     if group == 4:  # not quoted, so it may be prose or code
-        if text.lower() in _NO_VALUE or data[value.end() : value.end() + 1] in (b"(", b"["):
+        if text.lower() in _NO_VALUE or _CODE.match(data, value.start(group)):
             return None
         surely_named = is_password_name(name) and sign != b" is "
         if not (surely_named or data[end - 1 : end + 1] == b"=" + text[:1]) and (

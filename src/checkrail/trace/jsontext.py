@@ -30,7 +30,7 @@ def rewrite(
 ) -> bytes:
     """Apply `change(value, kind its key announces)` to what touches a region or has an escape."""
     masked = data.replace(b"\\\\", b"\\_").replace(b'\\"', b"\\_")  # every quote left is a real one
-    pieces = []
+    pieces: list[bytes] = []
     copied = position = 0
 
     def visit(start: int, end: int, kind: str | None) -> Any:

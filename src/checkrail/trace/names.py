@@ -16,7 +16,7 @@ _PHONES = "(?:tele|cell)?phones?|mobile|tel|fax|msisdn|手机号?|电话"
 _SSNS = "ssn|social_?security"
 _CARDS = "(?:card|cc)_?(?:number|num|no)"
 _ENDING = (
-    "(?:_?(?:hash|value|confirm|confirmation|again|plain|base64|pem|code|number|num|no|[0-9]))?"
+    "(?:_?(?:hash|value|confirm|confirmation|again|plain|base64|pem|code|numbers?|num|no|[0-9]))?"
 )
 
 # The end of any such name, in any style of writing it: what a search of text looks for.

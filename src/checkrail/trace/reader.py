@@ -25,7 +25,8 @@ from checkrail.trace.logs import log
 from checkrail.trace.span import FORMAT_VERSION, Span
 
 _LEADING_IDS = re.compile(
-    rb'\{"v":1,"trace_id":"(\w+)","span_id":"\w+","parent_id":(?:"\w+"|null),"session_id":"([ !#-\[\]-~]*)"'
+    rb'\{"v":1,"trace_id":"(\w+)","span_id":"\w+","parent_id":(?:"\w+"|null),'
+    rb'"session_id":"([ !#-\[\]-~]*)"'
 )
 _PROGRESS = {"started": 0, "unknown": 1}
 

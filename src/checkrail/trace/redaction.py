@@ -53,13 +53,11 @@ class Redactor:
     def redact_args(self, args: dict[str, Any], declared: Collection[str] = ()) -> dict[str, Any]:
         """Redact a call's arguments. Each `declared` one becomes a single token."""
         if not declared:
-            redacted: dict[str, Any] = self._everything.value(args)
-            return redacted
+            return self._everything.fields(args)
         hidden = {name: args[name] for name in declared if args.get(name) is not None}
         walk = self._walk(list(hidden.values()))
         tokens = {name: walk.whole(value, _kind(name, value)) for name, value in hidden.items()}
-        redacted = walk.value({**args, **tokens})
-        return redacted
+        return walk.fields({**args, **tokens})
 
     def seal(self, value: Any, name: str | None = None) -> Any:
         """Replace credentials only. `name` is the key that the value stood under."""

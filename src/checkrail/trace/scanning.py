@@ -33,7 +33,8 @@ _FINDERS = (
     *FINDERS,
     Finder(
         "",
-        rf"[+\x{{FF0B}}]?{_OTHER_DIGIT}(?:[ \x{{3000}}\x{{FF0D}}-]?{_OTHER_DIGIT}){{8,}}[Xx\x{{FF38}}]?",
+        rf"[+\x{{FF0B}}]?{_OTHER_DIGIT}(?:[ \x{{3000}}\x{{FF0D}}-]?{_OTHER_DIGIT}){{8,}}"
+        r"[Xx\x{FF38}]?",
         _other_digits,
     ),
 )

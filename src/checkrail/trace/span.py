@@ -31,7 +31,7 @@ class Span(BaseModel):
     session_id: str | None = None
     seq: int = Field(description="Order of admitting. The root span has 0, the first step 1.")
     end_seq: int | None = Field(
-        None,
+        default=None,
         description="Order of settling, from the same counter. Equal to seq for a step that takes "
         "no time. On the root span, the highest number given out so far.",
     )
@@ -43,7 +43,7 @@ class Span(BaseModel):
     status: Status = "ok"
     decision: Decision | None = None
     rules: list[str] = Field(default_factory=list, description="Ids of the rules that fired.")
-    reason: str | None = Field(None, description="Why they fired.")
+    reason: str | None = Field(default=None, description="Why they fired.")
     passed: list[str] = Field(
         default_factory=list, description="On a write: the rules that judged it and did not fire."
     )
@@ -51,28 +51,40 @@ class Span(BaseModel):
         default_factory=list, description="Machines that moved: rule, from, to."
     )
     args: dict[str, Any] | None = Field(
-        None,
+        default=None,
         description="A call's arguments, a recorded step's fields, a user turn's text, or a final "
         "answer's text and determined. Null where the record does not have them.",
     )
     args_hash: str | None = None
     result: Any = None
     error: str | None = None
-
-    recorded: bool = Field(False, description="Reported with session.record, and so not judged.")
-    call_id: str | None = Field(None, description="The model's own id for this call.")
-    asked_by: str | None = Field(None, description="The model span that asked for this call.")
-    replay_of: str | None = Field(None, description="The finished call that this one repeats.")
-    reconciles: str | None = Field(None, description="The write that args.happened settles.")
-    request_id: str | None = Field(
-        None, description="The approval request asked, answered or used."
+    error_type: str | None = Field(
+        default=None, description="module.Class of an exception that is not built in."
     )
-    by: str | None = Field(None, description="Who approved, rejected or reconciled.")
+
+    recorded: bool = Field(
+        default=False, description="Reported with session.record, and so not judged."
+    )
+    call_id: str | None = Field(default=None, description="The model's own id for this call.")
+    asked_by: str | None = Field(
+        default=None, description="The model span that asked for this call."
+    )
+    replay_of: str | None = Field(
+        default=None, description="The finished call that this one repeats."
+    )
+    reconciles: str | None = Field(
+        default=None, description="The write that args.happened settles."
+    )
+    request_id: str | None = Field(
+        default=None, description="The approval request asked, answered or used."
+    )
+    by: str | None = Field(default=None, description="Who approved, rejected or reconciled.")
     asked: dict[str, Any] | None = Field(
-        None, description="On an approval: the call's arguments as the approver was shown them."
+        default=None,
+        description="On an approval: the call's arguments as the approver was shown them.",
     )
     dropped: int | None = Field(
-        None,
+        default=None,
         description="On the span that made an unsampled session worth writing: how many earlier "
         "spans were known to be gone by then.",
     )
@@ -80,19 +92,22 @@ class Span(BaseModel):
     provider: str | None = None
     model: str | None = None
     usage: dict[str, int] | None = Field(
-        None, description="input_tokens, output_tokens, total_tokens, and cache counts."
+        default=None, description="input_tokens, output_tokens, total_tokens, and cache counts."
     )
-    text: Any = Field(None, description="The text of a model's reply.")
+    usage_estimated: bool = Field(
+        default=False, description="The provider gave no full count, so usage is an estimate."
+    )
+    text: Any = Field(default=None, description="The text of a model's reply.")
     tool_calls: list[dict[str, Any]] = Field(
         default_factory=list, description="The calls that a model asked for: id, name, args."
     )
 
     actor: str | None = None
     context: dict[str, Any] | None = Field(
-        None, description="On an agent span: the context of the spans beneath it."
+        default=None, description="On an agent span: the context of the spans beneath it."
     )
     outcome: bool | None = None
-    state: Any = Field(None, description="The final state given to session.outcome.")
+    state: Any = Field(default=None, description="The final state given to session.outcome.")
     task_id: str | None = None
     agent_version: str | None = None
     prompt_version: str | None = None
@@ -101,7 +116,7 @@ class Span(BaseModel):
         default_factory=dict, description="Digests, by id, of the rules whose state spans sessions."
     )
     remote_parent_id: str | None = Field(
-        None, description="On the root: the caller's span, from an incoming traceparent."
+        default=None, description="On the root: the caller's span, from an incoming traceparent."
     )
     links: list[dict[str, str]] = Field(
         default_factory=list, description="Later callers of the session: trace_id, span_id."

@@ -34,7 +34,7 @@ def describe(span: Span, width: int | None = _BRIEF) -> str:
     else:
         listed = ", ".join(f"{name}={_value(value, width)}" for name, value in args.items())
         what = f"{'write' if span.write else span.type} {span.name}({listed})"
-    notes = ["never ended" if span.status == "started" else span.status]
+    notes: list[str] = ["never ended" if span.status == "started" else span.status]
     if span.status == "ok" and span.type in ("user", "final", "agent", "approval"):
         notes = []
     if span.rules:

@@ -268,7 +268,7 @@ class _Copier:
 
 def _fields(value: Any, kind: type[Any]) -> Iterable[tuple[str, Any]] | None:
     """Return the fields of a record of any usual sort, or None if this is no record."""
-    extra = {}
+    extra: dict[str, Any] = {}
     if dataclasses.is_dataclass(kind):
         names = [field.name for field in dataclasses.fields(kind)]
     elif hasattr(kind, "__pydantic_fields__"):

@@ -49,7 +49,7 @@ class Walk:
         if kind is str:
             return self._text(value, level)
         if kind is dict:
-            return self._dict(value, level)
+            return self.fields(value, level)
         if kind is list:
             items = [self.value(item, named, level) for item in value]
             return value if items == value else items
@@ -72,7 +72,7 @@ class Walk:
     def _wants(self, kind: str) -> bool:
         return self._only is None or kind in self._only
 
-    def _dict(self, value: dict[str, Any], level: int) -> dict[str, Any]:
+    def fields(self, value: dict[str, Any], level: int = 0) -> dict[str, Any]:
         if not _ordinary_keys.issuperset(value) or not self._patterns_alone:
             return self._dict_and_keys(value, level)
         copy = value
@@ -86,7 +86,7 @@ class Walk:
         return copy
 
     def _dict_and_keys(self, value: dict[str, Any], level: int) -> dict[str, Any]:
-        copy = {}
+        copy: dict[str, Any] = {}
         for key, item in value.items():
             if key == MAP and _is_pairs(item):
                 copy[key] = [

@@ -57,7 +57,9 @@ def account_for_writes(trace: Trace) -> Iterator[dict[str, Any]]:
 def render_write(write: dict[str, Any]) -> str:
     """Return one such record as text that is safe to print."""
     status = "started, and never ended" if write["status"] == "started" else write["status"]
-    later = write["reconciled"]
+    if later := write["reconciled"]:
+        status += f"; reconciled as {'done' if later['happened'] else 'not done'}"
+        status += f" by {later['by']}" if later["by"] else ""
     facts = {
         "trace": f"{write['trace_id']}, span {write['span_id']}, session {write['session_id']}",
         "when": write["start"] and write["start"].isoformat(timespec="seconds"),
@@ -69,8 +71,6 @@ def render_write(write: dict[str, Any]) -> str:
         "rules passed": ", ".join(write["rules_passed"]) or "none",
         "rules fired": ", ".join(write["rules_fired"]),
         "approved by": write["approved_by"] or "nobody",
-        "reconciled": later
-        and f"{'happened' if later['happened'] else 'did not happen'}, by {later['by'] or 'nobody named'}",
     }
     before = [step["summary"] for step in write["steps_before"]] or ["none"]
     if write["earlier_steps"]:
