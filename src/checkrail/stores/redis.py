@@ -250,4 +250,4 @@ class RedisStore(DurableStore):
 
 
 def _shared_hash(key: str) -> bytes:
-    return _SHARED + to_bytes(key.partition("/")[0])
+    return _SHARED + to_bytes(key[: key.find("/") + 1])

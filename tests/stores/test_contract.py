@@ -1,0 +1,185 @@
+"""What every store promises."""
+
+import asyncio
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from checkrail.policy.steps import StoreError
+from checkrail.runtime.rosters import Roster
+from checkrail.stores import open_store
+from tests.runtime.kit import Clock, guard_with, race, refusal
+from tests.stores.kit import cap, effects, elsewhere, worker
+
+
+@pytest.fixture
+def connect(any_store):
+    return lambda: open_store(any_store, key=b"key")
+
+
+def put(store, session, key, value, now=0, table="session"):
+    store.transact(session, now, lambda state: getattr(state, table).__setitem__(key, value))
+
+
+def get(store, session, key, table="session"):
+    return store.transact(session, 0, lambda state: getattr(state, table).get(key, "absent"))
+
+
+@pytest.mark.parametrize(
+    "value", [None, "", 0, False, 10**30, 0.1, "é\0\ud800", {"a": [1, {}]}, "x" * 300_000], ids=type
+)
+def test_a_value_comes_back_as_it_was_under_any_id_and_key(connect, value):
+    name = "a b/{c}:\0\udc80*"
+    put(connect(), name, name, value)
+    found = get(connect(), name, name)
+    assert (found, type(found)) == (value, type(value))
+
+
+def test_sessions_share_only_the_shared_table(connect):
+    store = connect()
+    put(store, "a", "k", 1)
+    put(store, "a", "k", 2, table="shared")
+    assert (get(store, "b", "k"), get(store, "b", "k", "shared")) == ("absent", 2)
+
+
+def test_shared_values_are_listed_by_prefix(connect):
+    store = connect()
+    for key in ("open/1", "open/é", "opened/3", "open", "rule@1/open/"):
+        put(store, "a", key, key, table="shared")
+    assert sorted(connect().shared_values("open/")) == ["open/1", "open/é"]
+
+
+def test_idle_sessions_come_longest_idle_first_and_an_emptied_one_is_gone(connect):
+    store = connect()
+    for now, session in enumerate("abcde"):
+        put(store, session, "k", 1, now * 10)
+    store.transact("a", 50, lambda state: None)
+    store.transact("c", 50, lambda state: state.session.clear())
+    store.transact("e", 50, lambda state: state.session.pop("k", None))
+    store.transact("never", 50, lambda state: state.session.get("k"))
+    assert store.idle_sessions(1000, 10) == ["b", "d", "a"]
+    assert (store.idle_sessions(30, 10), store.idle_sessions(1000, 1)) == (["b"], ["b"])
+
+
+def test_steps_from_two_clients_give_what_plain_dicts_give(connect):
+    rng, stores, tables = random.Random(1), [connect(), connect()], {"a": {}, "b": {}, "": {}}
+
+    def apply(session, shared, actions):
+        seen = []
+        for action, is_shared, key in actions:
+            table = shared if is_shared else session
+            seen.append(table.get(key))
+            if action == "set":
+                table[key] = (seen[-1] or 0) + 1
+            elif action == "pop":
+                seen.append(table.pop(key, None))
+            elif action == "clear":
+                session.clear()
+        return seen
+
+    for _ in range(400):
+        name, kinds = rng.choice("ab"), ["get", "pop", "clear", *["set"] * 6]
+        actions = [(rng.choice(kinds), rng.random() < 0.4, rng.choice("wxyz")) for _ in range(4)]
+        found = rng.choice(stores).transact(
+            name, 0, lambda state, actions=actions: apply(state.session, state.shared, actions)
+        )
+        assert found == apply(tables[name], tables[""], actions)
+
+
+def test_no_update_is_lost_between_threads_and_clients(connect):
+    stores = [connect(), connect()]
+
+    def add(state):
+        for table in (state.session, state.shared):
+            table["n"] = table.get("n", 0) + 1
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: stores[n % 2].transact(str(n % 3), 0, add), range(300)))
+    assert (get(connect(), "0", "n"), get(connect(), "0", "n", "shared")) == (100, 300)
+
+
+def test_a_step_fails_only_for_what_is_really_in_the_store(connect):
+    put(connect(), "a", "k", [7])
+    assert connect().transact("a", 0, lambda state: state.session.get("k")[0]) == 7
+    with pytest.raises(TypeError):
+        connect().transact("a", 0, lambda state: state.session.get("other")[0])
+
+
+def test_a_step_inside_a_step_is_refused_and_the_store_goes_on(connect):
+    store = connect()
+    with pytest.raises(StoreError, match="inside one of its own steps"):
+        store.transact("a", 0, lambda state: put(store, "b", "k", 1))
+    assert get(store, "b", "k") == "absent"
+
+
+def test_a_child_forked_during_a_step_can_use_the_store_and_its_threads(connect):
+    store, inside = connect(), threading.Event()
+
+    def slow(state):
+        inside.set()
+        threading.Event().wait(0.05)
+
+    def in_child():
+        store.executor.submit(put, store, "a", "k", 1).result(10)
+        assert get(store, "a", "k") == 1
+
+    step = store.executor.submit(store.transact, "a", 0, slow)
+    inside.wait()
+    elsewhere(in_child)
+    step.result()
+
+
+def test_a_roster_keeps_its_members_whichever_are_removed():
+    rng, roster, table, members = random.Random(2), Roster("r"), {}, []
+    for n in range(300):
+        if members and rng.random() < 0.45:
+            roster.remove(table, members.pop(rng.randrange(len(members))))
+        else:
+            roster.add(table, str(n))
+            members.insert(0, str(n))
+        assert (list(roster.members(table)), roster.size(table)) == (members, len(members))
+
+
+def test_sixteen_threads_against_a_limit_of_three_run_three(any_store):
+    guard, refund = worker(any_store, cap(3))
+    with guard.session() as session:
+        assert race(session, 16, refund).count(None) == len(effects()) == 3
+
+
+async def test_fifty_tasks_against_a_limit_of_three_run_three(any_store):
+    guard = guard_with(cap(3), store=any_store)
+
+    @guard.tool(write=True)
+    async def refund(n):
+        await asyncio.sleep(0)
+        return "done"
+
+    async with guard.session():
+        results = await asyncio.gather(*map(refund, range(50)), return_exceptions=True)
+    assert results.count("done") == 3
+    assert {result.rule for result in results if result != "done"} == {"cap"}
+
+
+def test_a_changed_policy_keeps_the_state_of_the_rules_that_stay(any_store):
+    guard, refund = worker(any_store, cap(2))
+    with guard.session("s"):
+        refund()
+    guard, refund = worker(any_store, {"id": "new", "kind": "repeat", "max": 9}, cap(2))
+    with guard.session("s"):
+        assert [refusal(refund) is None for _ in range(2)] == [True, False]
+        guard.policy = {"defaults": False, "rules": [cap(3)]}
+        assert [refusal(refund) is None for _ in range(2)] == [True, False]
+
+
+def test_an_idle_session_leaves_the_store_but_not_before_its_own_guard_says(any_store):
+    clock = Clock()
+    brief, _ = worker(any_store, clock=clock, idle_timeout="1h")
+    patient, _ = worker(any_store, clock=clock, idle_timeout="7d")
+    with brief.session("brief"), patient.session("patient"):
+        pass
+    clock.now += 7200
+    with brief.session():
+        pass
+    assert brief._services.store.idle_sessions(clock.now + 10, 10) == ["patient"]
