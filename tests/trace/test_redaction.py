@@ -28,20 +28,47 @@ redact = redactor.redact
 API_KEY = "sk-proj-" + "Ab3dEf6h" * 4
 PEM = "-----BEGIN RSA PRIVATE KEY-----\nMIIEow\n-----END RSA PRIVATE KEY-----"
 SENSITIVE = {
-    "api_key": [API_KEY, "ghp_" + "a1B2" * 9, "AKIAIOSFODNN7EXAMPLE", "sk_live_" + "a1B2" * 6, "xoxb-1234567890-abcdefGHIJ"],
+    "api_key": [
+        API_KEY,
+        "ghp_" + "a1B2" * 9,
+        "AKIAIOSFODNN7EXAMPLE",
+        "sk_live_" + "a1B2" * 6,
+        "xoxb-1234567890-abcdefGHIJ",
+    ],
     "jwt": ["eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.c2lnbmF0dXJl"],
     "private_key": [PEM],
-    "email": ["mia.li3818@example.com", "o'neil+x@mail.example.co.uk", "josé@correo.es", "иван@почта.рф", "a%40example.com"],
-    "phone": [
-        "+1 415 555 2671", "+44 20 7946 0958", "+8613812345678", "(415) 555-2671", "415.555.2671",
-        "1-800-555-2671", "020 7946 0958", "06 12 34 56 78", "010-12345678", "13812345678",
-        "138 1234 5678", "１３８１２３４５６７８",
+    "email": [
+        "mia.li3818@example.com",
+        "o'neil+x@mail.example.co.uk",
+        "josé@correo.es",
+        "иван@почта.рф",
+        "a%40example.com",
     ],
-    "card": ["4111111111111111", "4111 1111 1111 1111", "3782-822463-10005", "4222222222222", "6205500000000000004"],
+    "phone": [
+        "+1 415 555 2671",
+        "+44 20 7946 0958",
+        "+8613812345678",
+        "(415) 555-2671",
+        "415.555.2671",
+        "1-800-555-2671",
+        "020 7946 0958",
+        "06 12 34 56 78",
+        "010-12345678",
+        "13812345678",
+        "138 1234 5678",
+        "１３８１２３４５６７８",
+    ],
+    "card": [
+        "4111111111111111",
+        "4111 1111 1111 1111",
+        "3782-822463-10005",
+        "4222222222222",
+        "6205500000000000004",
+    ],
     "iban": ["DE89370400440532013000", "gb82 west 1234 5698 7654 32", "BE68 5390 0754 7034"],
     "ssn": ["078-05-1120"],
     "chinese_id": ["11010519491231002X"],
-}  # fmt: skip
+}
 CASES = [(kind, value) for kind, values in SENSITIVE.items() for value in values]
 READABLE = [
     "blue-pants", "idempotency_key", "credit_card_4421486", "#W2378156", "HAT136", "9612497925",
@@ -207,6 +234,14 @@ def test_a_declared_value_is_hidden_wherever_it_is_repeated():
     assert redact("Annual plan for Ann", ["Ann"]) == f"Annual plan for {token('redacted', 'Ann')}"
 
 
+def test_text_built_to_nest_without_end_is_hidden_and_raises_nothing():
+    text = "a@b.com"
+    for _ in range(10):
+        text = '{"phone":' + '{"a":' * 200 + json.dumps(text) + "}" * 201
+    assert "a@b.com" not in redact(text)
+    assert "secret" in kinds_in("password=" * 5000)
+
+
 def test_hundreds_of_declared_values_are_all_found():
     names = [f"name {n} x" for n in range(500)]
     assert "name" not in redact(", ".join(names), [names])
@@ -270,9 +305,13 @@ def test_no_planted_secret_is_in_any_byte_of_the_trace():
 
 
 @pytest.mark.parametrize(
-    "name", ["tau-bench/gpt-4o-airline.json", "tau2-bench/toolorchestra-retail.json"]
+    ("name", "kinds"),
+    [
+        ("tau-bench/gpt-4o-airline.json", {"email"}),
+        ("tau2-bench/gpt-4.1-telecom.json", {"email", "phone"}),
+    ],
 )
-def test_in_real_conversations_every_email_is_hidden_and_nothing_else(name):
+def test_in_real_conversations_contact_details_are_hidden_and_nothing_else(name, kinds):
     data = json.loads(shared_data(name).read_bytes())
     runs = (
         [run["traj"] for run in data]
@@ -281,8 +320,8 @@ def test_in_real_conversations_every_email_is_hidden_and_nothing_else(name):
     )
     texts = [message.get("content") for run in runs for message in run]
     written = dump_json(redact(snapshot(texts))).decode()
-    assert "@example.com" not in written
-    assert {found["kind"] for found in TOKEN.finditer(written)} == {"email"}
+    assert not re.search(r"\w@\w", written)
+    assert {found["kind"] for found in TOKEN.finditer(written)} == kinds
 
 
 def test_a_large_value_is_cut_but_keeps_what_rules_read():

@@ -30,7 +30,7 @@ _NAME = re.compile(
 )
 _HARMLESS = re.compile(
     "(?:^|_)(?:(?:page|next|continuation|pagination|sync|cursor|idempotency|max|per|eos|bos|pad"
-    "|stop|first)_?token|(?:prior|return)_authorization)$"
+    "|stop|first)_?token|(?:prior|return)_authorization|authorization_numbers?)$"
 )
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[ .-]")
 _PASSWORD = re.compile(f"(?i:{_PASSWORDS})")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from checkrail.trace.canonical import dump_json
-from checkrail.trace.tokens import CREDENTIAL_KINDS, NAMED_SECRET, TOKEN
+from checkrail.trace.tokens import CREDENTIAL_KINDS, TOKEN
 from checkrail.trace.walking import Walk
 
 
@@ -19,8 +19,6 @@ class _Census(Walk):
 
     def _note(self, value: Any, kind: str) -> str:
         self.kinds.add(kind)
-        if kind == NAMED_SECRET:  # a quoted password may hold a value of another kind
-            self.value(value)
         return ""
 
 

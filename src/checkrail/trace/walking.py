@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from checkrail.trace import jsontext
@@ -130,19 +132,19 @@ class Walk:
         if not (finders or repeats or self._detect or "\\" in text):
             return text
         if jsontext.is_json(data):
-            if level >= _MAX_JSON_IN_JSON:
-                return self._replace(text, DECLARED)
             regions = [*candidates(data, finders), *(hit[:2] for hit in repeats)]
-            changed = jsontext.rewrite(
-                data,
-                [(0, len(data))] if self._detect else regions,
-                lambda value, named: self.value(value, named, level + 1),
-            )
-            return text if changed == data else changed.decode()
+            return self._json(text, data, [(0, len(data))] if self._detect else regions, level)
         hits = [hit for hit in find(data, finders) if self._wants(hit[2])] + repeats
         if self._detect and not token_digest(text):
             hits += self._detect(text)
         return self._splice(data, hits) if hits else text
+
+    def _json(self, text: str, data: bytes, regions: list[tuple[int, int]], level: int) -> str:
+        if level < _MAX_JSON_IN_JSON:
+            with suppress(RecursionError):
+                changed = jsontext.rewrite(data, regions, partial(self.value, level=level + 1))
+                return text if changed == data else changed.decode()
+        return self._replace(text, DECLARED)
 
     def _splice(self, data: bytes, hits: list[Hit]) -> str:
         pieces = []
