@@ -4,6 +4,7 @@ from checkrail.policy.rules.allow_only import AllowOnly
 from checkrail.policy.rules.approval import RequireApproval
 from checkrail.policy.rules.custom import Custom, ProposedCall
 from checkrail.policy.rules.forbid import Forbid
+from checkrail.policy.rules.grounded import Grounded
 from checkrail.policy.rules.limit import Limit
 from checkrail.policy.rules.machine import Machine, Transition
 from checkrail.policy.rules.no_blind_retry import NoBlindRetry
@@ -15,6 +16,7 @@ __all__ = [
     "AllowOnly",
     "Custom",
     "Forbid",
+    "Grounded",
     "Limit",
     "Machine",
     "NoBlindRetry",

@@ -1,18 +1,27 @@
 """Conditions: data in a policy, parsed into a tree that is evaluated and never executed."""
 
+import copy
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from checkrail.policy.errors import PolicyError, suggest
+from checkrail.policy.errors import PolicyError, located, suggest
+from checkrail.policy.operands import (
+    Derived,
+    is_reference,
+    parse_operand,
+    read_operand,
+    spell_operand,
+)
 from checkrail.policy.operators import OPERATORS, ORDERINGS, Comparer
-from checkrail.policy.paths import Path, Scope
-from checkrail.policy.patterns import Pattern
-from checkrail.policy.scalars import as_number, as_time
-from checkrail.policy.truth import UNDECIDED, Truth, all_of, any_of, negate
-from checkrail.trace.tokens import KINDS
+from checkrail.policy.paths import ITEM, Path, Scope, items_of
+from checkrail.policy.scalars import as_number
+from checkrail.policy.truth import NO, UNDECIDED, UNSEEN, YES, Truth, all_of, any_of, negate
 from checkrail.trace.values import untag
+
+MEASURES = ("len", "sum")
+QUANTIFIERS = ("every", "some", "count")
+NUMBER_OPERATORS = ("eq", "ne", "in", "not_in", *ORDERINGS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,22 +29,69 @@ class Comparison:
     path: Path
     operator: str
     operand: Any
-    of_length: bool = False
+    measure: str | None = None
+
+    @property
+    def of_length(self) -> bool:
+        return self.measure == "len"
 
     def evaluate(self, scope: Scope, comparer: Comparer) -> Truth:
         value = self.path.read(scope)
-        if self.of_length:
-            value = comparer.length(value)
-        operand = self.operand.read(scope) if type(self.operand) is Path else self.operand
+        if self.measure:
+            value = comparer.measure(value, self.measure)
+        operand = read_operand(self.operand, scope, comparer)
         return OPERATORS[self.operator](comparer, value, operand)
 
-    def comparisons(self) -> Iterator["Comparison"]:
+    def comparisons(self) -> Iterator["Comparison | Quantifier"]:
         yield self
 
     def __str__(self) -> str:
-        subject = self.path.text.removeprefix("raw_") + (" len" if self.of_length else "")
-        operand = self.operand.text if type(self.operand) is Path else repr(self.operand)
-        return f"{subject} {self.operator} {operand}"
+        subject = self.path.text.removeprefix("raw_") + (f" {self.measure}" if self.measure else "")
+        return f"{subject} {self.operator} {spell_operand(self.operand)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Quantifier:
+    """Tests each `item` of a list. Only `count` has an operator and an operand."""
+
+    path: Path
+    word: str
+    where: "Condition"
+    operator: str = ""
+    operand: Any = None
+
+    def evaluate(self, scope: Scope, comparer: Comparer) -> Truth:
+        value = self.path.read(scope)
+        if comparer.is_hidden(value):
+            return UNSEEN
+        if type(value) not in (list, dict):
+            return UNDECIDED
+        truths = self._of_each(items_of(value), copy.copy(scope), comparer)
+        if self.word != "count":
+            return all_of(truths) if self.word == "every" else any_of(truths)
+        return self._count(list(truths), read_operand(self.operand, scope, comparer), comparer)
+
+    def _of_each(self, items: list[Any], scope: Scope, comparer: Comparer) -> Iterator[Truth]:
+        for item in items:
+            scope.item = item
+            yield self.where.evaluate(scope, comparer)
+
+    def _count(self, truths: list[Truth], operand: Any, comparer: Comparer) -> Truth:
+        """Decided if it comes out the same whichever way the undecided items are counted."""
+        counts = range(truths.count(YES), len(truths) - truths.count(NO) + 1)
+        answers = {OPERATORS[self.operator](comparer, count, operand) for count in counts}
+        if len(answers) == 1:
+            return answers.pop()
+        return UNDECIDED if {*truths, *answers} <= {YES, NO, UNDECIDED} else UNSEEN
+
+    def comparisons(self) -> Iterator["Comparison | Quantifier"]:
+        yield self
+
+    def __str__(self) -> str:
+        if self.word != "count":
+            return f"{self.word} item of {self.path.text} has {self.where}"
+        test = f"{self.operator} {spell_operand(self.operand)}"
+        return f"count of {self.path.text} where {self.where} is {test}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +105,7 @@ class Combination:
             return any_of(truths)
         return all_of(truths) if self.word == "all" else negate(all_of(truths))
 
-    def comparisons(self) -> Iterator[Comparison]:
+    def comparisons(self) -> Iterator[Comparison | Quantifier]:
         for part in self.parts:
             yield from part.comparisons()
 
@@ -58,13 +114,17 @@ class Combination:
         return f"not ({inner})" if self.word == "not" else f"({inner})"
 
 
-Condition = Comparison | Combination
+Condition = Comparison | Quantifier | Combination
 
 
 def paths_in(condition: Condition | None) -> list[Path]:
-    comparisons = condition.comparisons() if condition else ()
-    sides = (side for each in comparisons for side in (each.path, each.operand))
-    return list(dict.fromkeys(side for side in sides if type(side) is Path))
+    """What it reads of a call. Paths into an `item` are left out: its whole list is read."""
+    paths = []
+    for each in condition.comparisons() if condition else ():
+        paths += [each.path, each.operand.path if type(each.operand) is Derived else each.operand]
+        if type(each) is Quantifier:
+            paths += paths_in(each.where)
+    return list(dict.fromkeys(p for p in paths if type(p) is Path and p.root != ITEM))
 
 
 def why_undecided(condition: Condition, scope: Scope, comparer: Comparer) -> str:
@@ -83,26 +143,12 @@ def parse_condition(data: Any, roots: Collection[str]) -> Condition:
             elif key in ("any", "all"):
                 parts.append(Combination(key, tuple(_parse_each(value, roots))))
             elif "." not in key and key not in roots:
-                valid = [
-                    *roots,
-                    "any",
-                    "all",
-                    "not",
-                    *(f"args.{key}" for r in roots if r == "args"),
-                ]
+                likely = f"{ITEM if ITEM in roots else 'result' if 'result' in roots else 'args'}"
+                valid = [*roots, "any", "all", "not", f"{likely}.{key}"]
                 raise PolicyError(f"{key!r} is not a path; {suggest(key, valid)}")
             else:
-                parts.extend(_parse_comparisons(Path.parse(key, roots), value, roots))
+                parts.extend(_parse_tests(Path.parse(key, roots), value, roots))
     return parts[0] if len(parts) == 1 else Combination("all", tuple(parts))
-
-
-@contextmanager
-def located(*keys: str | int) -> Iterator[None]:
-    """Add these keys to the location of an error raised inside."""
-    try:
-        yield
-    except PolicyError as error:
-        raise error.under(*keys) from None
 
 
 def _parse_each(items: Any, roots: Collection[str]) -> Iterator[Condition]:
@@ -113,52 +159,56 @@ def _parse_each(items: Any, roots: Collection[str]) -> Iterator[Condition]:
             yield parse_condition(item, roots)
 
 
-def _parse_comparisons(
-    path: Path, tests: Any, roots: Collection[str], of_length: bool = False
-) -> Iterator[Comparison]:
-    if not isinstance(tests, dict) or tests.keys() == {"ref"} or not isinstance(untag(tests), dict):
-        tests = {"eq": tests}
+def _operations(tests: Any, valid: Collection[str]) -> dict[str, Any]:
+    """Operators with their operands. A bare value stands for `eq`."""
+    if not isinstance(tests, dict) or is_reference(tests) or not isinstance(untag(tests), dict):
+        return {"eq": tests}
     if not tests:
         raise PolicyError("expected a value, or an operator such as {gt: 50}")
-    valid = ["eq", "ne", "in", "not_in", *ORDERINGS] if of_length else [*OPERATORS, "len"]
-    for operator, operand in tests.items():
+    for operator in tests:
         if operator not in valid:
             raise PolicyError(f"unknown operator; {suggest(operator, valid)}", (operator,))
-        with located(operator):
-            if operator == "len":
-                yield from _parse_comparisons(path, operand, roots, of_length=True)
+    return tests
+
+
+def _parse_tests(path: Path, tests: Any, roots: Collection[str]) -> Iterator[Condition]:
+    for word, operand in _operations(tests, [*OPERATORS, *MEASURES, *QUANTIFIERS]).items():
+        with located(word):
+            if word in MEASURES:
+                for operator, bound in _parse_bounds(operand, roots):
+                    yield Comparison(path, operator, bound, word)
+            elif word == "count":
+                yield from _parse_count(path, operand, roots)
+            elif word in QUANTIFIERS:
+                yield Quantifier(path, word, parse_condition(operand, [*roots, ITEM]))
             else:
-                subject = path.as_text() if operator == "matches" else path
-                yield Comparison(subject, operator, _operand(operator, operand, roots), of_length)
+                subject = path.as_text() if word == "matches" else path
+                yield Comparison(subject, word, parse_operand(word, operand, roots))
+                _check_fits_a_list(path, word, operand)
 
 
-def _operand(operator: str, operand: Any, roots: Collection[str]) -> Any:
-    if operator == "matches":
-        if not isinstance(operand, str):
-            raise PolicyError("expected a regular expression as text")
-        return Pattern(operand)
-    if operator == "exists":
-        if not isinstance(operand, bool):
-            raise PolicyError("expected true or false")
-        return operand
-    if operator == "has":
-        kinds = operand if isinstance(operand, list) and operand else [operand]
-        for kind in kinds:
-            if not isinstance(kind, str) or kind not in KINDS:
-                raise PolicyError(f"unknown kind of value {kind!r}; {suggest(kind, KINDS)}")
-        return kinds
-    if isinstance(operand, dict):
-        operand = untag(operand)
-    if isinstance(operand, dict) and len(operand) == 1:
-        ((key, target),) = operand.items()
-        if key == "ref":
-            return Path.parse(str(target), roots)
-        if isinstance(target, str) and target.partition(".")[0] in roots:
-            raise PolicyError("unknown key; did you mean 'ref'?", (key,))
-    if operator in ORDERINGS and as_number(operand) is None and as_time(operand) is None:
-        raise PolicyError(f"expected a number, a date like 2024-05-14 or a ref, not {operand!r}")
-    if operator in ("in", "not_in") and not isinstance(operand, list):
-        raise PolicyError("expected a list or a ref")
-    if isinstance(operand, list) and any(type(item) is dict and "ref" in item for item in operand):
-        raise PolicyError("a ref can't stand inside a list; combine comparisons with 'any'")
-    return operand
+def _check_fits_a_list(path: Path, operator: str, operand: Any) -> None:
+    """`args.items.*.id: x` would compare a list with x, and never be decided."""
+    with_a_list = operator in ("eq", "ne") and isinstance(operand, list | dict)
+    if path.is_plural and not with_a_list and operator not in ("contains", "exists", "has"):
+        raise PolicyError(f"{path.text} is a list; test its items with 'every' or 'some'")
+
+
+def _parse_bounds(tests: Any, roots: Collection[str]) -> Iterator[tuple[str, Any]]:
+    for operator, operand in _operations(tests, NUMBER_OPERATORS).items():
+        with located(operator):
+            bound = parse_operand(operator, operand, roots)
+            constants = [] if is_reference(operand) else bound if type(bound) is list else [bound]
+            if any(as_number(constant) is None for constant in constants):
+                raise PolicyError(f"expected a number or a ref, not {operand!r}")
+            yield operator, bound
+
+
+def _parse_count(path: Path, data: Any, roots: Collection[str]) -> Iterator[Quantifier]:
+    if not isinstance(data, dict) or "where" not in data or len(data) < 2:
+        raise PolicyError("expected {where: CONDITION, gt: 1}; to count every item, use 'len'")
+    with located("where"):
+        where = parse_condition(data["where"], [*roots, ITEM])
+    tests = {key: value for key, value in data.items() if key != "where"}
+    for operator, bound in _parse_bounds(tests, roots):
+        yield Quantifier(path, "count", where, operator, bound)

@@ -20,7 +20,7 @@ def read_document(path: str | os.PathLike[str]) -> Iterator[Any]:
     """Give the file's data. A PolicyError raised while it is in use gains the file and line."""
     lines: dict[Location, int] = {}
     try:
-        yield _parse(_read_text(path), lines)
+        yield _parse(read_text(path), lines)
     except PolicyError as error:
         error.file = os.fspath(path)
         known = (error.location[:size] for size in range(len(error.location), -1, -1))
@@ -28,7 +28,7 @@ def read_document(path: str | os.PathLike[str]) -> Iterator[Any]:
         raise error from None
 
 
-def _read_text(path: str | os.PathLike[str]) -> str:
+def read_text(path: str | os.PathLike[str]) -> str:
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)

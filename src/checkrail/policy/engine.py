@@ -212,8 +212,7 @@ class Engine:
         """The status of a call that returned this, and whether a hidden value could change it."""
         if self.policy.error_condition is None or step.type in ("model", "final"):
             return "ok", False
-        scope = Scope()
-        scope.args, scope.context, scope.raw_result = step.args, step.context, result
+        scope = step.with_result(result)
         failed, doubtful = self._meets(self.policy.error_condition, scope)
         if not failed:
             return "ok", doubtful

@@ -1,7 +1,8 @@
 """What a policy's author is told."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from checkrail.trace.errors import InputError
 
@@ -25,15 +26,25 @@ class PolicyError(InputError):
 
     def __str__(self) -> str:
         keys = self.location
-        if self.rule and keys[:1] in (("rules",), ("trajectory_rules",)):
+        owner = "claim" if keys[:1] == ("claims",) else "rule"
+        if self.rule and keys[:1] in (("rules",), ("trajectory_rules",), ("claims",)):
             keys = keys[2:]
         parts = [
             ":".join(str(part) for part in (self.file, self.line) if part),
-            f"rule {self.rule!r}" if self.rule else "",
+            f"{owner} {self.rule!r}" if self.rule else "",
             " > ".join(f"item {key + 1}" if isinstance(key, int) else key for key in keys),
             self.problem,
         ]
         return ": ".join(part for part in parts if part)
+
+
+@contextmanager
+def located(*keys: str | int) -> Iterator[None]:
+    """Add these keys to the location of an error raised inside."""
+    try:
+        yield
+    except PolicyError as error:
+        raise error.under(*keys) from None
 
 
 class PolicyWarning(UserWarning):

@@ -1,6 +1,5 @@
 """The base of every part of a policy, and the kinds of field that several parts have."""
 
-import re
 from collections.abc import Callable, Collection
 from datetime import timedelta
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -10,7 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from checkrail.policy.conditions import parse_condition
 from checkrail.policy.errors import PolicyError, suggest
 from checkrail.policy.paths import Path
-from checkrail.policy.scalars import as_number
+from checkrail.policy.scalars import seconds as seconds
+from checkrail.policy.scalars import spell_seconds as spell_seconds
 from checkrail.trace.values import snapshot
 
 CALL_ROOTS = ("args", "context")
@@ -72,39 +72,6 @@ def check_names(value: Any) -> Any:
 
 def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
-
-
-_UNITS = {
-    **dict.fromkeys(("ms",), 0.001),
-    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
-    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
-    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
-    **dict.fromkeys(("d", "day", "days"), 86400.0),
-    **dict.fromkeys(("w", "week", "weeks"), 604800.0),
-}
-_DURATION_PART = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,9})?) ?([a-z]{1,7}) ?")
-
-
-def seconds(value: Any) -> float:
-    """Read `90s`, `1h30m`, `2 days`, a timedelta or a number of seconds."""
-    total = 0.0
-    if isinstance(value, timedelta):
-        total = value.total_seconds()
-    elif (number := as_number(value)) is not None:
-        total = float(min(number, 10**15))
-    elif isinstance(value, str) and not re.search(r"M\b", value):  # 1M could be a month
-        text = value.strip().lower()
-        parts = _DURATION_PART.findall(text)
-        if not _DURATION_PART.sub("", text) and all(unit in _UNITS for _, unit in parts):
-            total = sum(float(count) * _UNITS[unit] for count, unit in parts)
-    if total <= 0:
-        raise PolicyError(f"expected a length of time such as 30s, 10m, 2h or 1d, not {value!r}")
-    return total
-
-
-def spell_seconds(total: float) -> str:
-    unit = next((unit for unit in "dhm" if total % _UNITS[unit] == 0), "s")
-    return f"{total / _UNITS[unit]:g}{unit}"
 
 
 def condition_from(roots: Collection[str]) -> BeforeValidator:

@@ -92,7 +92,8 @@ class Policy(Part):
             for rule in source.rules
         ]
         fields: dict[str, Any] = {name: getattr(source, name) for name in source.model_fields_set}
-        return cls(**fields | {"rules": rules})
+        fields["rules"] = rules
+        return cls(**fields)
 
     @cached_property
     def stated_rules(self) -> list[Rule]:

@@ -1,11 +1,13 @@
 """What each operator makes of two values, real or redacted."""
 
 from collections.abc import Callable, Iterable
+from decimal import Decimal
+from functools import reduce
 from typing import Any
 
-from checkrail.policy.paths import HIDDEN, MISSING
+from checkrail.policy.paths import HIDDEN, MISSING, items_of
 from checkrail.policy.patterns import Pattern
-from checkrail.policy.scalars import as_number, as_time, order
+from checkrail.policy.scalars import EXACT, as_number, as_time, order
 from checkrail.policy.truth import NO, UNDECIDED, UNSEEN, YES, Truth, all_of, any_of, negate
 from checkrail.trace.canonical import dump_json
 from checkrail.trace.cutting import CUT
@@ -115,10 +117,20 @@ class Comparer:
             return YES | NO
         return YES if (value is not MISSING and value is not None) == wanted else NO
 
-    def length(self, value: Any) -> Any:
+    def measure(self, value: Any, measure: str | None) -> Any:
+        """The `len` or `sum` of a value, or else MISSING or HIDDEN."""
+        if measure is None:
+            return value
         if self.is_hidden(value):
             return HIDDEN
-        return len(value) if type(value) in (str, list, dict) else MISSING
+        if measure == "len":
+            return len(value) if type(value) in (str, list, dict) else MISSING
+        if type(value) not in (list, dict):
+            return MISSING
+        amounts = [self.amount(item) for item in items_of(value)]
+        if MISSING in amounts or HIDDEN in amounts:
+            return MISSING if MISSING in amounts else HIDDEN
+        return reduce(EXACT.add, amounts, Decimal(0))
 
     def has(self, value: Any, kinds: Iterable[str]) -> Truth:
         if value is MISSING or value is OPAQUE:
@@ -135,6 +147,7 @@ class Comparer:
 
     def amount(self, value: Any) -> Any:
         """A number, or else MISSING or HIDDEN."""
+        value = _untagged(value)
         number = as_number(value)
         if number is not None:
             return number

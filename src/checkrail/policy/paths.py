@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from enum import Enum
 from functools import cached_property
 from typing import Any, Final
@@ -10,7 +11,7 @@ from checkrail.policy.errors import PolicyError, suggest
 from checkrail.trace.canonical import parse_json
 from checkrail.trace.cutting import CUT
 from checkrail.trace.tokens import token_digest
-from checkrail.trace.values import OPAQUE, untag
+from checkrail.trace.values import OPAQUE, snapshot, untag
 
 
 class Absent(Enum):
@@ -20,6 +21,9 @@ class Absent(Enum):
 
 MISSING: Final = Absent.MISSING
 HIDDEN: Final = Absent.HIDDEN
+# Two more roots: the item that a quantifier is testing, and the time of the call.
+ITEM: Final = "item"
+NOW: Final = "now"
 
 
 class Scope:
@@ -28,7 +32,9 @@ class Scope:
     args: Any = MISSING
     context: Any = MISSING
     usage: Any = MISSING
+    item: Any = MISSING
     raw_result: Any = MISSING
+    at: float | None = None
     # An earlier step is not stored whole: only what `result` and `prior` paths read of it.
     kept: Mapping[str, Any] | None = None
 
@@ -36,18 +42,31 @@ class Scope:
     def prior(self) -> Any:
         return self.args
 
+    @property
+    def now(self) -> Any:
+        return HIDDEN if self.at is None else datetime.fromtimestamp(self.at, UTC).isoformat()
+
     @cached_property
     def result(self) -> Any:
-        text = self.raw_result
-        if not isinstance(text, str):
-            return text
-        # Number text stays text: operators read it as a number where they need one.
-        if text.lstrip()[:1] in ("{", "[", '"') or text.strip() in ("true", "false", "null"):
-            try:
-                return parse_json(text)
-            except ValueError:
-                pass
+        return decoded(self.raw_result)
+
+    def with_result(self, result: Any) -> "Scope":
+        scope = Scope()
+        scope.args, scope.context, scope.at = self.args, self.context, self.at
+        scope.raw_result = result
+        return scope
+
+
+def decoded(text: Any) -> Any:
+    """What JSON text stands for. Number text stays text, which operators read as they need."""
+    if not isinstance(text, str):
         return text
+    if text.lstrip()[:1] in ("{", "[", '"') or text.strip() in ("true", "false", "null"):
+        try:
+            return snapshot(parse_json(text))
+        except ValueError:
+            pass
+    return text
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,8 +81,15 @@ class Path:
         if root not in roots:
             raise PolicyError(f"a path can't start at {root!r} here; {suggest(root, roots)}")
         if not all(key and key == key.strip() for key in keys) or "[" in text:
-            raise PolicyError(f"{text!r} is not a path; write one like args.items.0.price")
+            examples = "args.items.0.price or args.items.*.price"
+            raise PolicyError(f"{text!r} is not a path; write one like {examples}")
+        if root == NOW and keys:
+            raise PolicyError(f"{NOW} is a time, and has no fields")
         return cls(text, root, tuple(keys))
+
+    @property
+    def is_plural(self) -> bool:
+        return "*" in self.keys
 
     @property
     def is_earlier(self) -> bool:
@@ -78,8 +104,10 @@ class Path:
         if scope.kept is not None and (self.is_earlier or self.text in scope.kept):
             return scope.kept.get(self.text, MISSING)
         value = getattr(scope, self.root)
+        if "*" in self.keys:
+            return _gather(value, self.keys)
         for key in self.keys:
-            value = value[key] if type(value) is dict and key in value else _child(value, key)
+            value = value[key] if type(value) is dict and key in value else child(value, key)
         return value
 
     def read(self, scope: Scope) -> Any:
@@ -88,8 +116,33 @@ class Path:
         return untag(value) if type(value) is dict else value
 
 
-def _child(value: Any, key: str) -> Any:
+def items_of(value: list[Any] | dict[str, Any]) -> list[Any]:
+    return list(value.values()) if isinstance(value, dict) else value
+
+
+def _gather(value: Any, keys: tuple[str, ...]) -> Any:
+    """One flat list of all that a path with `*` finds. A part that is absent makes it absent."""
+    found = [value]
+    for key in keys:
+        if key == "*":
+            found = [item for each in found for item in _children(each)]
+        else:
+            found = [child(each, key) for each in found]
+    return MISSING if MISSING in found else HIDDEN if HIDDEN in found else found
+
+
+def _children(value: Any) -> list[Any]:
+    if type(value) is dict:
+        if CUT in value:
+            return [HIDDEN]
+        value = untag(value)
+    return items_of(value) if type(value) in (list, dict) else [child(value, "*")]
+
+
+def child(value: Any, key: str) -> Any:
     if isinstance(value, dict):
+        if key in value:
+            return value[key]
         if CUT in value:
             return MISSING if key in value[CUT].get("absent", ()) else HIDDEN
         value = untag(value)

@@ -1,10 +1,15 @@
-"""Reading values as numbers and as times."""
+"""Reading values as numbers, times and lengths of time."""
 
 import math
 import re
 from datetime import UTC, datetime, timedelta
-from decimal import Decimal
+from decimal import Context, Decimal
 from typing import Any
+
+from checkrail.policy.errors import PolicyError
+
+# Wide enough that no sum of floats or of decimal text is ever rounded.
+EXACT = Context(prec=1000)
 
 _DECIMAL_TEXT = re.compile(r"[+-]?[0-9]{1,400}(\.[0-9]{1,400})?")
 _ISO_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
@@ -53,3 +58,36 @@ def order(left: Any, right: Any) -> int | None:
         if abs(early - late) <= _WIDEST_ZONE:
             return None
     return (early > late) - (early < late)
+
+
+_UNITS = {
+    **dict.fromkeys(("ms",), 0.001),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
+    **dict.fromkeys(("d", "day", "days"), 86400.0),
+    **dict.fromkeys(("w", "week", "weeks"), 604800.0),
+}
+_DURATION_PART = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,9})?) ?([a-z]{1,7}) ?")
+
+
+def seconds(value: Any) -> float:
+    """Read `90s`, `1h30m`, `2 days`, a timedelta or a number of seconds."""
+    total = 0.0
+    if isinstance(value, timedelta):
+        total = value.total_seconds()
+    elif (number := as_number(value)) is not None:
+        total = float(min(number, 10**15))
+    elif isinstance(value, str) and not re.search(r"M\b", value):  # 1M could be a month
+        text = value.strip().lower()
+        parts = _DURATION_PART.findall(text)
+        if not _DURATION_PART.sub("", text) and all(unit in _UNITS for _, unit in parts):
+            total = sum(float(count) * _UNITS[unit] for count, unit in parts)
+    if total <= 0:
+        raise PolicyError(f"expected a length of time such as 30s, 10m, 2h or 1d, not {value!r}")
+    return total
+
+
+def spell_seconds(total: float) -> str:
+    unit = next((unit for unit in "dhm" if total % _UNITS[unit] == 0), "s")
+    return f"{total / _UNITS[unit]:g}{unit}"

@@ -5,8 +5,10 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from checkrail.policy.conditions import NUMBER_OPERATORS
 from checkrail.policy.model import Policy
-from checkrail.policy.operators import OPERATORS
+from checkrail.policy.operands import REFERENCES
+from checkrail.policy.operators import OPERATORS, ORDERINGS
 from checkrail.policy.rules import rule_kinds
 
 _CONDITION_KEYS = ("when", "where", "error_when", "clean_when", "determined_when")
@@ -25,7 +27,7 @@ def policy_schema() -> dict[str, Any]:
         for key, field in definition.get("properties", {}).items():
             if key in _CONDITION_KEYS:
                 field["anyOf"] = [_CONDITION, {"type": "null"}]
-    definitions["Condition"] = _condition_schema()
+    definitions |= _condition_definitions()
     policy: dict[str, Any] = definitions.pop("Policy")
     policy["properties"]["rules"]["items"] = {
         "oneOf": [{"$ref": f"#/$defs/{kind.__name__}"} for kind in kinds]
@@ -37,19 +39,34 @@ def policy_schema() -> dict[str, Any]:
     }
 
 
-def _condition_schema() -> dict[str, Any]:
+def _condition_definitions() -> dict[str, Any]:
     several = {"type": "array", "items": _CONDITION, "minItems": 1}
-    operators: dict[str, Any] = {name: {} for name in (*OPERATORS, "len", "ref")}
+    reference: dict[str, Any] = {word: {"type": "string"} for word in REFERENCES}
+    reference["times"] = {"type": "number"}
+    reference["plus"] = reference["minus"] = {"type": ["number", "string"]}
+    bounds = dict.fromkeys(NUMBER_OPERATORS, _only(reference))
+    tests: dict[str, Any] = {name: {} for name in OPERATORS}
+    tests |= dict.fromkeys(ORDERINGS, _only(reference))
+    tests |= dict.fromkeys(("in", "not_in"), _only(reference) | {"type": ["array", "object"]})
+    tests |= {"matches": {"type": "string"}, "exists": {"type": "boolean"}}
+    tests |= dict.fromkeys(("len", "sum"), _only(bounds | reference))
+    tests |= {"every": _CONDITION, "some": _CONDITION}
+    counted = {"type": "object", "required": ["where"], "minProperties": 2}
+    tests["count"] = _only(bounds | {"where": _CONDITION}) | counted
     return {
-        "type": "object",
-        "description": "A map of path to value or to {operator: operand}. All must hold.",
-        "properties": {"any": several, "all": several, "not": _CONDITION},
-        "patternProperties": {
-            r"^(args|context|result|prior)(\.|$)": {
-                "properties": operators,
-                "additionalProperties": False,
-            }
+        "Test": _only(tests | reference),
+        "Condition": {
+            "type": "object",
+            "description": "A map of path to value or to {operator: operand}. All must hold.",
+            **_only({"any": several, "all": several, "not": _CONDITION}),
+            "patternProperties": {
+                r"^(args|context|result|prior|item)(\.|$)": {"$ref": "#/$defs/Test"}
+            },
+            "minProperties": 1,
         },
-        "additionalProperties": False,
-        "minProperties": 1,
     }
+
+
+def _only(properties: dict[str, Any]) -> dict[str, Any]:
+    """A map with no other keys than these, or else a value that is no map."""
+    return {"properties": properties, "additionalProperties": False}

@@ -199,7 +199,7 @@ class Checker(Generic[R]):
             if value is HIDDEN:
                 kept[path.text] = _STORED_HIDDEN
             elif value is not MISSING:
-                name = path.keys[-1] if path.keys else None
+                name = next((key for key in reversed(path.keys) if key != "*"), None)
                 kept[path.text] = redactor.seal(value, name) if redactor else value
         return kept
 
@@ -216,4 +216,4 @@ class Recalled(Scope):
             path: HIDDEN if value == _STORED_HIDDEN else value for path, value in kept.items()
         }
         if later:
-            self.args, self.context = later.args, later.context
+            self.args, self.context, self.at = later.args, later.context, later.at

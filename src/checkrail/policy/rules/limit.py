@@ -1,21 +1,19 @@
 from collections.abc import Iterator
-from decimal import Context, Decimal
+from decimal import Decimal
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from checkrail.policy.errors import PolicyError
-from checkrail.policy.fields import CALL_ROOTS, Duration, StateScope, paths_from, spell_seconds
-from checkrail.policy.paths import HIDDEN, MISSING, Absent, Path
+from checkrail.policy.fields import CALL_ROOTS, Duration, StateScope, paths_from
+from checkrail.policy.paths import HIDDEN, MISSING, Absent, Path, Scope
 from checkrail.policy.rules.base import NOT_SHOWN, Checker, Reading, Rule, Setting
-from checkrail.policy.scalars import as_number, number_text
+from checkrail.policy.scalars import EXACT, as_number, number_text, spell_seconds
 from checkrail.policy.selectors import listed
 from checkrail.policy.steps import CONCLUSIVE, WITHDRAWN, Ending, Objection, State, Step, Table
 
 _SUM_ROOTS = ("args", "context", "usage", "result")
-# Wide enough that no sum of floats or of decimal text is ever rounded.
-_EXACT = Context(prec=1000)
 
 Amount = int | Decimal
 
@@ -100,7 +98,18 @@ class LimitChecker(Checker[Limit]):
     def _cost(self, step: Step) -> Any:
         if self._sum is None:
             return 1
-        return 0 if self._charged_after else self.comparer.amount(self._sum.read(step))
+        return 0 if self._charged_after else self._amount(self._sum, step)
+
+    def _amount(self, path: Path, scope: Scope) -> Any:
+        value = path.read(scope)
+        if not path.is_plural:
+            return self.comparer.amount(value)
+        total = self.comparer.measure(value, "sum")
+        if type(total) is Absent:
+            return total
+        # One negative item must not pay for the others.
+        lowest = min(map(self.comparer.amount, value), default=0)
+        return lowest if lowest < 0 else total
 
     def check(self, step: Step, state: State) -> Objection | None:
         key = self._account(step, state)
@@ -174,7 +183,7 @@ class LimitChecker(Checker[Limit]):
     def finish(self, hold: Any, ending: Ending, state: State) -> None:
         table = self.table(state)
         if self._sum and self._charged_after:
-            cost = self.comparer.amount(self._sum.read(ending))
+            cost = self._amount(self._sum, ending)
             if type(cost) is not Absent and cost >= 0:
                 self._charge(table, hold[0], cost, ending.at)
             elif ending.status == "ok":
@@ -193,15 +202,15 @@ _UNUSED = (0, 0, 0)
 
 
 def _add(left: Amount, right: Amount) -> Amount:
-    return left + right if type(left) is int and type(right) is int else _EXACT.add(left, right)
+    return left + right if type(left) is int and type(right) is int else EXACT.add(left, right)
 
 
 def _subtract(left: Amount, right: Amount) -> Amount:
-    return _add(left, -right if type(right) is int else _EXACT.minus(right))
+    return _add(left, -right if type(right) is int else EXACT.minus(right))
 
 
 def _store(amount: Amount) -> int | str:
-    return amount if type(amount) is int else str(amount)
+    return amount if type(amount) is int and amount < 2**53 else str(Decimal(amount))
 
 
 def _load(stored: int | str) -> Amount:

@@ -111,8 +111,7 @@ class MachineChecker(Checker[Machine]):
         if current == LOST:
             return Objection("the state depends on a result that is not known", certain=False)
         # The result is yet to come, so only what `where` says of the call itself can refuse it.
-        pending = Scope()
-        pending.args, pending.context, pending.raw_result = step.args, step.context, HIDDEN
+        pending = step.with_result(HIDDEN)
         doubtful = False
         for transition in self._transitions(step.name, step.type, step.write):
             if current in listed(transition.from_):
@@ -175,7 +174,8 @@ class MachineChecker(Checker[Machine]):
     def _target(self, current: str, hold: dict[str, Any], ending: Ending) -> str | None:
         for transition in self._transitions(*hold["call"]):
             if current in listed(transition.from_):
-                results = self.keep(paths_in(transition.qualifier), ending)
+                read = paths_in(transition.qualifier)
+                results = self.keep([path for path in read if path.is_earlier], ending)
                 truth = self._fits(transition, Recalled(hold["kept"] | results))
                 if truth & YES:
                     return transition.to if truth == YES else LOST

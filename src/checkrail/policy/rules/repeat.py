@@ -11,6 +11,7 @@ from checkrail.policy.steps import WITHDRAWN, Ending, Objection, State, Step
 
 Reset = Literal["new_result", "new_call", "user"]
 _SPANS_CITED = 3
+_CALLS = ("tool", "retrieval")
 
 
 class Repeat(Rule):
@@ -46,8 +47,7 @@ class RepeatChecker(Checker[Repeat]):
         self.finishes_on = WITHDRAWN | ({"ok", "error"} if "new_result" in rule.reset_on else set())
 
     def watches(self, step: Step) -> bool:
-        is_tool = step.type in ("tool", "retrieval")
-        return self.judges(step) or (self._on_new_call and is_tool)
+        return self.judges(step) or (self._on_new_call and step.type in _CALLS)
 
     def _identity(self, step: Step) -> str | None:
         if not self._ignored:
@@ -84,7 +84,7 @@ class RepeatChecker(Checker[Repeat]):
             return None
         table = state.session
         entry = table.get(key)
-        if entry is None and self._on_new_call:
+        if entry is None and self._on_new_call and (applies or step.type in _CALLS):
             table[self._novelties] = table.get(self._novelties, 0) + 1
             table[key] = [0, 0, []]
         if not applies:

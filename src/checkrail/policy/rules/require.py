@@ -1,11 +1,12 @@
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from checkrail.policy.approvals import drop_blanket_approval
-from checkrail.policy.conditions import Condition, located, parse_condition, paths_in
+from checkrail.policy.conditions import Condition, parse_condition, paths_in
+from checkrail.policy.errors import PolicyError, located
 from checkrail.policy.fields import (
     CALL_ROOTS,
     WHERE_ROOTS,
@@ -15,10 +16,10 @@ from checkrail.policy.fields import (
     Where,
     argument_path,
     check_names,
-    spell_seconds,
 )
 from checkrail.policy.paths import HIDDEN, MISSING, Absent, Path
 from checkrail.policy.rules.base import NOT_SHOWN, Checker, Reading, Recalled, Rule, Setting
+from checkrail.policy.scalars import spell_seconds
 from checkrail.policy.selectors import EVERY_TOOL, Selector, listed
 from checkrail.policy.steps import WITHDRAWN, Ending, Objection, State, Step
 from checkrail.policy.truth import YES
@@ -69,6 +70,25 @@ def _check_same(value: Any) -> Any:
     return value
 
 
+Same = Annotated[Names | dict[str, str], BeforeValidator(_check_same)]
+
+
+class Waiver(Part):
+    """Lifts a requirement once any such step has ended ok."""
+
+    after: Names
+    same: Same | None = None
+    where: Where = Field(default=None, description="What must hold of that step.")
+
+    @model_validator(mode="after")
+    def _read_that_step_only(self) -> Self:
+        for path in paths_in(parse_condition(self.where, WHERE_ROOTS) if self.where else None):
+            if not path.is_earlier:
+                problem = f"only result and prior can be read here, not {path.text}; use 'same'"
+                raise PolicyError(problem, ("where",))
+        return self
+
+
 class Require(Rule):
     """Fires unless an earlier step ended ok, and the latest that did still qualifies."""
 
@@ -76,17 +96,27 @@ class Require(Rule):
     after: Annotated[Names | RecordedStep, BeforeValidator(_check_after)] = Field(
         description="A tool, a list of alternatives, or a recorded step."
     )
-    same: Annotated[Names | dict[str, str], BeforeValidator(_check_same)] | None = Field(
+    same: Same | None = Field(
         default=None, description="Argument names, or a map such as {args.user_id: result.id}."
     )
     where: Where = Field(default=None, description="What must hold of the earlier step.")
     within: Duration | None = Field(default=None, description="How old that step may be.")
     once: bool = Field(default=False, description="Each earlier step serves one call.")
+    unless: Waiver | None = Field(default=None, description="A step that lifts the requirement.")
 
     state_fields: ClassVar[frozenset[str]] = frozenset({"after", "same", "where"})
 
     def checker(self, setting: Setting) -> "RequireChecker":
-        return RequireChecker(self, setting)
+        return WaivableChecker(self, setting) if self.unless else RequireChecker(self, setting)
+
+    @cached_property
+    def waiver(self) -> "Require | None":
+        """`unless`, as a requirement of its own."""
+        return Require(id=self.id, tools=self.tools, **dict(self.unless)) if self.unless else None
+
+    @cached_property
+    def pairs(self) -> list[tuple[Path, Path]]:
+        return list(_pairs(self.same))
 
     @cached_property
     def qualifier(self) -> Condition | None:
@@ -99,29 +129,33 @@ class Require(Rule):
     def named_tools(self) -> Iterator[tuple[str, str]]:
         yield from super().named_tools()
         yield from (("after", name) for name in self.after_tools)
+        yield from (("unless", name) for name in (self.waiver.after_tools if self.waiver else ()))
 
     def readings(self) -> Iterator[Reading]:
         yield from super().readings()
         earlier = self.after_tools or list(EVERY_TOOL)
-        sides = [path for pair in _pairs(self.same) for path in pair]
+        sides = [path for pair in self.pairs for path in pair]
         for path in sides + paths_in(self.qualifier):
             yield earlier if path.is_earlier else self.covered, path
+        if self.waiver:
+            yield from self.waiver.readings()
 
 
 class RequireChecker(Checker[Require]):
     """Keeps, for each subject, the latest earlier step that ended ok."""
-
-    finishes_on = WITHDRAWN | {"ok"}
 
     def __init__(self, rule: Require, setting: Setting) -> None:
         super().__init__(rule, setting)
         self.reserves = rule.once
         self._after = Selector(rule.after_tools, setting.groups)
         self._recorded = rule.after if isinstance(rule.after, RecordedStep) else None
+        # A check that failed is the latest all the same, and it has not the decision wanted.
+        decides = self._recorded and self._recorded.decision
+        self.finishes_on = WITHDRAWN | ({"ok", "error", "unknown"} if decides else {"ok"})
         self._within = cast(float | None, rule.within)
         self._where = rule.qualifier
-        self._own = [own for own, _ in _pairs(rule.same)]
-        self._theirs = [theirs for _, theirs in _pairs(rule.same)]
+        self._own = [own for own, _ in rule.pairs]
+        self._theirs = [theirs for _, theirs in rule.pairs]
         read = paths_in(self._where)
         # A `where` about the earlier step alone is answered when it ends, and no value is stored.
         self._answered_early = all(path.is_earlier for path in read)
@@ -201,7 +235,7 @@ class RequireChecker(Checker[Require]):
         return not wanted or (untag(decision) if type(decision) is dict else decision) == wanted
 
     def finish(self, hold: Any, ending: Ending, state: State) -> None:
-        if ending.status == "ok":
+        if ending.status not in WITHDRAWN:
             if "id" in hold:
                 self._remember(hold, ending, state)
         elif "used" in hold:
@@ -221,10 +255,13 @@ class RequireChecker(Checker[Require]):
         if self._recorded:
             # A decorated check gives its decision as its result, or as a field of it.
             in_result = (_RESULT_DECISION.read(ending), ending.result)
-            if not hold.get("decided", any(map(self._is_wanted, in_result))):
+            decided = hold.get("decided", any(map(self._is_wanted, in_result)))
+            if not decided or ending.status != "ok":
                 latest["other_decision"] = True
         values = [path.read(earlier if path.root == "prior" else ending) for path in self._theirs]
-        key = self.key_for(values, state)
+        self._store(self.key_for(values, state), latest, state)
+
+    def _store(self, key: str | Absent, latest: dict[str, Any], state: State) -> None:
         if self._own:
             latest["count"] = state.session.get(f"{self.key}count", 0) + 1
             state.session[f"{self.key}count"] = latest["count"]
@@ -232,3 +269,40 @@ class RequireChecker(Checker[Require]):
             state.session[f"{self.key}unplaced"] = latest["count"]
         elif key is not MISSING:
             state.session[key] = latest
+
+
+class WaiverChecker(RequireChecker):
+    """Keeps, for each subject, the best of the earlier steps instead of the latest."""
+
+    def __init__(self, rule: Require, setting: Setting) -> None:
+        super().__init__(rule, setting)
+        self.key += "unless/"
+
+    def _store(self, key: str | Absent, latest: dict[str, Any], state: State) -> None:
+        best = state.session.get(key) if isinstance(key, str) else None
+        if latest.get("truth", YES) & YES and not (best and best.get("truth", YES) == YES):
+            super()._store(key, latest, state)
+
+
+class WaivableChecker(RequireChecker):
+    def __init__(self, rule: Require, setting: Setting) -> None:
+        super().__init__(rule, setting)
+        self._waiver = WaiverChecker(cast(Require, rule.waiver), setting)
+
+    def watches(self, step: Step) -> bool:
+        return super().watches(step) or self._waiver.watches(step)
+
+    def check(self, step: Step, state: State) -> Objection | None:
+        objection = super().check(step, state)
+        unwaived = objection and self._waiver.check(step, state)
+        return objection if unwaived and unwaived.certain else unwaived
+
+    def start(self, step: Step, state: State, applies: bool) -> Any:
+        hold = super().start(step, state, applies)
+        waiver = self._waiver.start(step, state, applies)
+        return {**(hold or {}), "unless": waiver} if waiver else hold
+
+    def finish(self, hold: Any, ending: Ending, state: State) -> None:
+        super().finish(hold, ending, state)
+        if "unless" in hold and ending.status == "ok":
+            self._waiver.finish(hold["unless"], ending, state)

@@ -1,0 +1,85 @@
+"""The words of a text, and a stored set of their digests."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+from checkrail.policy.scalars import as_number, number_text
+from checkrail.policy.steps import Table
+from checkrail.trace.tokens import TOKEN
+
+# These scripts put no space between words, so each of their letters stands for itself.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+_BREAKS = "\\s,;:=()\\[\\]{}<>\"'`|*!?#$&£¥€«»\u2013-\u2026\u3001-\u303f\uff01-\uff0f\uff1a-\uff1f"
+_LETTER = f"[^{_BREAKS}{_UNSPACED}]"
+_WORD = re.compile(
+    f"{TOKEN.pattern}|(?P<grouped>[0-9]{{1,3}}(?:,[0-9]{{3}}){{1,9}}(?:\\.[0-9]+)?)(?![\\w@])"
+    f"|[{_UNSPACED}]|{_LETTER}+"
+)
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)\.[0-9]+")
+_PADDING = " \t\r\n#$£¥€"
+
+# Digests in one stored value.
+_NODE_SIZE = 256
+
+
+def _spans(text: str) -> Iterator[tuple[str, int, int]]:
+    """Each word in its one spelling, with where it starts and ends."""
+    for match in _WORD.finditer(text):
+        word = match[0].rstrip(".") or match[0]
+        end = match.start() + len(word)
+        if match["digest"]:
+            word = f"[token:{match['digest']}]"
+        elif match["grouped"]:
+            word = word.replace(",", "")
+        number = as_number(word) if "." in word and _PLAIN_NUMBER.fullmatch(word) else None
+        yield word.casefold() if number is None else number_text(number), match.start(), end
+
+
+def _pairs(text: str, spans: list[tuple[str, int, int]]) -> list[str]:
+    """Each two neighbouring words, with the punctuation between them."""
+    return [
+        f"{first} {''.join(text[end:start].split())} {second}"
+        for (first, _, end), (second, start, _) in pairwise(spans)
+    ]
+
+
+def terms_in(text: str) -> list[str]:
+    """All that a source's text vouches for, beside itself: words, and neighbouring words."""
+    spans = list(_spans(text))
+    return [word for word, _, _ in spans] + _pairs(text, spans)
+
+
+def terms_needed(text: str) -> list[str] | None:
+    """The terms that together vouch for this value. None where only the whole value can."""
+    text = text.lstrip(_PADDING).rstrip()
+    spans = list(_spans(text))
+    if not spans or spans[0][1] or text[spans[-1][2] :] not in ("", "."):
+        return None
+    return _pairs(text, spans) or [spans[0][0]]
+
+
+def remember(table: Table, key: str, digests: Iterable[str], depth: int = 0) -> None:
+    """Add to a set that is kept as a trie of small values, since stores pay for each key written.
+
+    A full node passes new digests down by their next hex digit, so a set of a million is four
+    or five reads deep.
+    """
+    held = table.get(key, "").split()
+    new = sorted(set(digests).difference(held))
+    room = _NODE_SIZE - len(held)
+    if new and room:
+        table[key] = " ".join(sorted(held + new[:room]))
+    below: dict[str, list[str]] = {}
+    for digest in new[room:]:
+        below.setdefault(digest[depth], []).append(digest)
+    for digit, group in below.items():
+        remember(table, key + digit, group, depth + 1)
+
+
+def recalls(table: Table, key: str, digest: str) -> bool:
+    for depth in range(len(digest) + 1):
+        node = table.get(key + digest[:depth])
+        if node is None or digest in node:
+            return node is not None
+    return False
