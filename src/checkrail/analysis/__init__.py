@@ -1,0 +1,1 @@
+"""Check a policy before it ships."""

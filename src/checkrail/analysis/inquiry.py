@@ -1,0 +1,173 @@
+"""Answer whether any run meets a goal, looking at as few rules as that takes.
+
+Rules keep their state apart, and each can only refuse. So a goal that no run meets under some of
+the rules is met by none under all, and a shortest run under some that the rest let through is a
+shortest under all. An inquiry starts with no rules, finds a run, replays it under the whole
+policy, takes in the rules that refused it, and searches again.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from checkrail.analysis.cast import is_about_identical_calls
+from checkrail.analysis.goals import Calls, Goal
+from checkrail.analysis.moves import REDACTOR
+from checkrail.analysis.repertoire import Repertoire, build_repertoire
+from checkrail.analysis.replay import Replay, Replayed
+from checkrail.analysis.search import Breadth, Explored, Search
+from checkrail.analysis.worlds import Solved
+from checkrail.policy.engine import Engine
+from checkrail.policy.model import Policy
+from checkrail.policy.rules.base import Rule
+from checkrail.policy.rules.custom import Custom
+
+# So many rules are taken in singly, the likeliest first, before all in the way are taken at once.
+_SINGLE_PICKS = 2
+# The narrower searches only look for a way in, so they get this share of the steps.
+_NARROW_SHARE = 4
+
+
+@dataclass
+class Answer:
+    # A run that meets the goal under the whole policy.
+    found: Replayed | None = None
+    is_shortest: bool = False
+    # Where none was found: the rules that stand in the way, and what was explored under them.
+    rules: list[str] = field(default_factory=list)
+    states: int = 0
+    bound: int | None = None
+    # Why a run might exist that was not tried.
+    doubts: list[str] = field(default_factory=list)
+    # A run was found under some of the rules, and neither confirmed nor ruled out under all.
+    is_open: bool = False
+
+    @property
+    def is_impossible(self) -> bool:
+        return not (self.found or self.is_open or self.doubts) and self.bound is None
+
+
+class Slicer:
+    """Makes engines for parts of one policy."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.solved: Solved = {}
+        customs = [rule for rule in policy.active_rules if isinstance(rule, Custom)]
+        self.custom_ids = [rule.id for rule in customs]
+        self.absent = [rule for rule in customs if rule.predicate is None]
+        self.whole = self.engine(rule for rule in policy.active_rules if rule not in self.absent)
+
+    def engine(self, rules: Iterable[Rule]) -> Engine:
+        settings = {
+            key: getattr(self.policy, key) for key in ("groups", "error_when", "clean_when")
+        }
+        return Engine(Policy(defaults=False, rules=list(rules), **settings), REDACTOR)
+
+
+class Inquiry:
+    def __init__(self, slicer: Slicer, goal: Goal, parallel: int, max_steps: int) -> None:
+        self._slicer, self._goal = slicer, goal
+        self._parallel, self._max_steps = parallel, max_steps
+        self._parts: dict[frozenset[str], tuple[Engine, Repertoire]] = {}
+        self._searched: dict[tuple[frozenset[str], Breadth, int | None], Explored] = {}
+
+    def answer(self, *, shortest: bool = False, expects_a_run: bool = False) -> Answer:
+        rules: list[str] = []
+        # Rules that were left out once as needless, and proved not to be.
+        pinned: set[str] = set()
+        dropped: set[str] = set()
+        best: Replayed | None = None
+        limit = None
+        while True:
+            explored = self._search(rules, Breadth.PLAIN, limit)
+            if explored.path is None and best is None:
+                needed = self._without_needless(rules, pinned)
+                dropped |= set(rules) - set(needed)
+                rules = needed
+            for breadth in (Breadth.SEQUENTIAL, Breadth.PARALLEL):
+                if explored.path is None:
+                    explored = self._search(rules, breadth, limit)
+            if explored.path is None:
+                break
+            slicer, repertoire = self._slicer, self._part(rules)[1]
+            replay = Replay(slicer.whole, slicer.absent, self._goal, repertoire, explored.path)
+            replayed = replay.play()
+            if replayed.is_met:
+                best, limit = replayed, explored.path.length
+                if not shortest:
+                    return Answer(best)
+                continue
+            new = [id for id in replayed.spoilers if id not in (*rules, *slicer.custom_ids)]
+            if not new:
+                return Answer(best) if best else _left_open(replayed)
+            pinned |= dropped.intersection(new)
+            takes_one = len(rules) < _SINGLE_PICKS and not expects_a_run
+            rules = rules + ([max(new, key=self._likeness)] if takes_one else new)
+        if best:
+            return Answer(best, is_shortest=explored.bound is None)
+        in_order = [rule.id for rule in self._slicer.policy.active_rules if rule.id in rules]
+        return Answer(None, False, in_order, explored.states, explored.bound, self._doubts(rules))
+
+    def _without_needless(self, rules: list[str], pinned: set[str]) -> list[str]:
+        for id in sorted(set(rules) - pinned, key=lambda id: (self._likeness(id), id)):
+            rest = [other for other in rules if other != id]
+            explored = self._search(rest, Breadth.PLAIN, None)
+            if explored.path is None and explored.bound is None:
+                rules = rest
+        return rules
+
+    def _search(self, rules: list[str], breadth: Breadth, shorter_than: int | None) -> Explored:
+        key = (frozenset(rules), breadth, shorter_than)
+        if key not in self._searched:
+            engine, repertoire = self._part(rules)
+            steps = self._max_steps // (1 if breadth is Breadth.PARALLEL else _NARROW_SHARE)
+            search = Search(engine, self._goal, repertoire, breadth, self._parallel)
+            self._searched[key] = search.explore(steps, shorter_than)
+        return self._searched[key]
+
+    def _part(self, ids: list[str]) -> tuple[Engine, Repertoire]:
+        key, goal = frozenset(ids), self._goal
+        if key not in self._parts:
+            rules = [
+                self._narrowed(rule)
+                for rule in self._slicer.policy.active_rules
+                if rule.id in key or rule is goal.rule
+            ]
+            engine = self._slicer.engine(rules)
+            self._parts[key] = engine, build_repertoire(engine, goal, self._slicer.solved)
+        return self._parts[key]
+
+    def _narrowed(self, rule: Rule) -> Rule:
+        """Any call but those that the goal needs repeated can be varied to get past such a rule."""
+        if not (is_about_identical_calls(rule) and self._goal.repeated):
+            return rule
+        tools = [tool for tool in self._goal.cast.judged(rule) if tool in self._goal.repeated]
+        names = [tool.name if tool.type == "tool" else f"${tool.type}" for tool in tools]
+        return rule.model_copy(update={"tools": names})
+
+    def _doubts(self, ids: list[str]) -> list[str]:
+        doubts = list(self._part(ids)[1].doubts)
+        for rule in map(self._slicer.policy.rule, ids):
+            resets = set(getattr(rule, "reset_on", ())) - {"user"}
+            if resets or (is_about_identical_calls(rule) and getattr(self._goal.rule, "ignore", 0)):
+                doubts.append(f"not every way of getting past rule {rule.id!r} was tried")
+        return doubts
+
+    def _likeness(self, id: str) -> float:
+        """How much a rule reads like the goal: the more, the likelier to be what settles it."""
+        goal = self._goal
+        subject = goal.claim if isinstance(goal, Calls) else goal.rule
+        rule = self._slicer.policy.rule(id)
+        ours, theirs = (
+            set(re.findall(r"\w+", str(each.model_dump(exclude_none=True, exclude={"message"}))))
+            for each in (subject or rule, rule)
+        )
+        return len(ours & theirs) / len(ours | theirs)
+
+
+def _left_open(replayed: Replayed) -> Answer:
+    rules = ", ".join(replayed.spoilers)
+    why = f"was refused by {rules}" if rules else "did not do the same"
+    doubt = f"a sequence was found, but under the whole policy it {why}, and no other was tried"
+    return Answer(doubts=[doubt], is_open=True)
