@@ -242,6 +242,10 @@ def test_text_built_to_nest_without_end_is_hidden_and_raises_nothing():
     assert "secret" in kinds_in("password=" * 5000)
 
 
+def test_a_value_that_runs_on_from_another_is_found_too():
+    assert redact("a@b.com13812345678") == token("email", "a@b.com") + token("phone", "13812345678")
+
+
 def test_hundreds_of_declared_values_are_all_found():
     names = [f"name {n} x" for n in range(500)]
     assert "name" not in redact(", ".join(names), [names])

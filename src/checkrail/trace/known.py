@@ -78,8 +78,9 @@ def _leaves(values: Iterable[Any]) -> Iterator[str]:
 def _spellings(text: str) -> set[bytes]:
     """Return the text as it is, and as JSON, repr and URLs escape it, in lower case."""
     data = text.encode("utf-8", "replace")
-    if data.isalnum():
-        return {data.lower()}
+    if data.replace(b" ", b"").isalnum():
+        data = data.lower()
+        return {data, data.replace(b" ", b"%20"), data.replace(b" ", b"+")}
     forms = [
         text.upper(),
         text.lower(),

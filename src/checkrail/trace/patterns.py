@@ -15,11 +15,11 @@ class _Census(Walk):
     def whole(self, value: Any, kind: str) -> str:
         self.kinds.add(kind)
         self.value(value)
-        return ""
+        return " "
 
     def _note(self, value: Any, kind: str) -> str:
         self.kinds.add(kind)
-        return ""
+        return " "
 
 
 def kinds_in(value: Any) -> set[str]:
@@ -37,7 +37,7 @@ def credentials_in(value: Any) -> list[Any]:
 
     def note(credential: Any, _: str) -> str:
         found.append(credential)
-        return ""
+        return " "
 
     Walk(note, only=CREDENTIAL_KINDS).value(value)
     return found

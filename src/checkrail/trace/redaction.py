@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
 
@@ -70,8 +71,11 @@ class Redactor:
         return f"[{kind}:{self.fingerprint(value)}]"
 
 
+_parameter_kind = lru_cache(maxsize=1024)(name_kind)
+
+
 def _kind(name: str, value: Any) -> str:
-    named = name_kind(name)
+    named = _parameter_kind(name)
     return named if named and fits(named, value) else DECLARED
 
 

@@ -14,7 +14,7 @@ from checkrail.trace.scanning import SHORT, candidates, find, is_plain, settle, 
 from checkrail.trace.tokens import DECLARED, NAMED_SECRET, token_digest
 from checkrail.trace.values import MAP, SECRET, key_text
 
-_MAX_JSON_IN_JSON = 8
+_MAX_LEVELS = 8
 _MAX_ORDINARY_KEYS = 4096
 _SHORTEST_NUMBER = 10**10  # no pattern matches fewer than eleven bare digits
 _SURROGATES = re.compile("[\ud800-\udfff]+")
@@ -44,7 +44,7 @@ class Walk:
         self._patterns_alone = known is None and detect is None
 
     def value(self, value: Any, named: str | None = None, level: int = 0) -> Any:
-        """`named` is the kind that the value's key announces; `level` counts JSON within JSON."""
+        """`named` is the kind that the value's key announces; `level` counts passes over text."""
         if named and self._wants(named) and fits(named, value):
             return self.whole(value, named)
         kind = type(value)
@@ -120,7 +120,7 @@ class Walk:
         return number
 
     def _text(self, text: str, level: int) -> str:
-        if self._patterns_alone and len(text) < SHORT and is_plain(text):
+        if (self._patterns_alone and len(text) < SHORT and is_plain(text)) or token_digest(text):
             return text
         try:
             data = text.encode()
@@ -135,12 +135,18 @@ class Walk:
             regions = [*candidates(data, finders), *(hit[:2] for hit in repeats)]
             return self._json(text, data, [(0, len(data))] if self._detect else regions, level)
         hits = [hit for hit in find(data, finders) if self._wants(hit[2])] + repeats
-        if self._detect and not token_digest(text):
+        if self._detect:
             hits += self._detect(text)
-        return self._splice(data, hits) if hits else text
+        if not hits:
+            return text
+        spliced = self._splice(data, hits)
+        # A value that ran straight on from another has a boundary now, and can be found.
+        if level < _MAX_LEVELS and any(data[end : end + 1].isalnum() for _, end, _ in hits):
+            return self._text(spliced, level + 1)
+        return spliced
 
     def _json(self, text: str, data: bytes, regions: list[tuple[int, int]], level: int) -> str:
-        if level < _MAX_JSON_IN_JSON:
+        if level < _MAX_LEVELS:
             with suppress(RecursionError):
                 changed = jsontext.rewrite(data, regions, partial(self.value, level=level + 1))
                 return text if changed == data else changed.decode()
