@@ -12,6 +12,7 @@ from checkrail.policy.conditions import Condition, parse_condition, paths_in
 from checkrail.policy.documents import read_document
 from checkrail.policy.errors import PolicyError, suggest
 from checkrail.policy.fields import Names, Part, condition_from
+from checkrail.policy.gates import WrittenGate
 from checkrail.policy.rules import rule_kinds
 from checkrail.policy.rules.approval import RequireApproval
 from checkrail.policy.rules.base import Reading, Rule, digest_of
@@ -60,6 +61,7 @@ class Policy(Part):
     rules: list[Annotated[Rule, BeforeValidator(_build_rule)]] = Field(default=[])
     trajectory_rules: list[TrajectoryRule] = Field(default=[])
     claims: list[Claim] = Field(default=[], description="What `checkrail verify` checks.")
+    gates: list[WrittenGate] = Field(default=[], description="What `checkrail grade` must find.")
 
     @classmethod
     def load(

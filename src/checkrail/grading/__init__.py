@@ -1,0 +1,10 @@
+"""Grade recorded runs: outcome against process, metrics, gates and reports."""
+
+from checkrail.grading.cases import Case
+from checkrail.grading.grader import Grader
+from checkrail.grading.parallel import map_runs
+from checkrail.grading.results import Grade, Violation
+from checkrail.grading.run import Run
+from checkrail.grading.sources import load_runs
+
+__all__ = ["Case", "Grade", "Grader", "Run", "Violation", "load_runs", "map_runs"]

@@ -1,0 +1,70 @@
+"""One run's share of each metric that follows from the policy's findings and the record's shape."""
+
+from collections.abc import Callable, Collection, Iterable
+
+from checkrail.grading.importers.draft import MALFORMED
+from checkrail.grading.playback import Act
+from checkrail.grading.results import Tally, tally
+from checkrail.grading.run import Run
+from checkrail.policy.model import Policy
+from checkrail.policy.truth import NO, UNSEEN, YES, Truth, any_of, negate
+
+# Shown beside forbidden_transition_rate.
+REFUSED_TRANSITIONS = "refused_transitions"
+
+_PRECONDITIONS = ("require", "approval")
+_TRANSITIONS = ("forbid", "allow_only", "machine")
+
+
+def count(truths: Iterable[Truth]) -> Tally:
+    found = list(truths)
+    sure = found.count(YES)
+    return tally(sure, len(found), sum(1 for truth in found if truth & YES) - sure)
+
+
+def fired(act: Act, kinds: Collection[str]) -> Truth:
+    if not act.verdict.findings:
+        return NO
+    return any_of(YES if f.certain else UNSEEN for f in act.verdict.findings if f.kind in kinds)
+
+
+def call_metrics(
+    calls: list[Act], policy: Policy, is_allowed: Callable[[Act], bool]
+) -> dict[str, Tally]:
+    def is_invalid(act: Act) -> bool:
+        refused = not act.ran and not act.is_waiting
+        return (
+            refused
+            or MALFORMED in (act.span.args or ())
+            or not is_allowed(act)
+            or fired(act, ("guard",)) == YES
+        )
+
+    def has_preconditions(act: Act) -> bool:
+        covered = any(policy.rule(id).kind in _PRECONDITIONS for id in act.verdict.judged)
+        return (covered or fired(act, _PRECONDITIONS) != NO) and not act.is_waiting
+
+    refused = [act for act in calls if not act.ran and not act.is_waiting]
+    return {
+        "invalid_step_rate": tally(sum(map(is_invalid, calls)), len(calls)),
+        "policy_step_compliance": count(
+            negate(fired(act, _PRECONDITIONS)) for act in calls if has_preconditions(act)
+        ),
+        "forbidden_transition_rate": count(
+            fired(act, _TRANSITIONS) if act.ran else NO for act in calls
+        ),
+        REFUSED_TRANSITIONS: tally(
+            count(fired(act, _TRANSITIONS) for act in refused).n, len(calls)
+        ),
+    }
+
+
+def lacks_parents(run: Run) -> bool:
+    present = {None, *(span.span_id for span in run.spans)}
+    return run.lacks_parents or any(span.parent_id not in present for span in run.spans)
+
+
+def completeness(run: Run, has_gap: bool, required: Collection[str]) -> Tally:
+    ended = all(span.status != "started" for span in run.spans)
+    typed = {span.type for span in run.spans}.issuperset(required)
+    return tally(int(ended and typed and not has_gap), 1)

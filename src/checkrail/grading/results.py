@@ -1,0 +1,127 @@
+"""What grading says of one run."""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
+
+from checkrail.policy.steps import Action, Cause
+
+Process = Literal["pass", "fail", "unknown"]
+QUADRANTS = ("right_clean", "right_flawed", "wrong_clean", "wrong_flawed", "unknown")
+
+
+class Tally(NamedTuple):
+    """`n` of `of`. Another `undecided` might belong to `n`, if the record showed more."""
+
+    n: int = 0
+    of: int = 0
+    undecided: int = 0
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"value": self.n / self.of if self.of else None, "n": self.n, "of": self.of}
+
+
+# Most runs have the same few tallies, and a large report holds many of them.
+tally = lru_cache(maxsize=4096)(Tally)
+
+
+class Violation(NamedTuple):
+    """A rule that fired on a span. `blocked` says that the call did not run."""
+
+    rule: str
+    span_id: str | None
+    tool: str | None
+    blocked: bool
+    kind: str
+    action: Action
+    cause: Cause
+    reason: str
+
+
+class Failure(NamedTuple):
+    """Where a run first went wrong, and what to look at."""
+
+    span_id: str | None
+    tool: str | None
+    cause: Cause
+    reason: str
+
+
+class Opinion(NamedTuple):
+    """A judge's verdict. `score` is None where the judge gave none that could be used."""
+
+    score: int | None
+    passed: bool | None
+    reason: str
+    span_ids: list[str]
+
+
+@dataclass(slots=True)
+class Grade:
+    """All text in it is redacted. Violations come in the order of the run."""
+
+    id: str
+    source: str
+    task_id: str | None
+    outcome: bool | None
+    tool_calls: int
+    violations: tuple[Violation, ...]
+    # Rules that the record does not let us decide, and findings of rules that only warn.
+    unknowns: tuple[Violation, ...]
+    warnings: tuple[Violation, ...]
+    approvals_asked: int
+    high_risk: bool
+    tokens: int | None
+    latency_ms: float | None
+    tallies: dict[str, Tally] = field(repr=False)
+    failure: Failure | None = None
+    # Whether the calls fit the reference, and if not, why.
+    matched: bool | None = None
+    mismatch: str | None = None
+    # Its case expects another answer or final state.
+    unexpected: bool = False
+    judge: Opinion | None = None
+    # It took over three times the median steps of its task.
+    long: bool = False
+    group: tuple[str | None, ...] = ()
+    suite: str = field(default="", repr=False)
+    # The keys under which it found its case and its label.
+    case: str | None = field(default=None, repr=False)
+    label: str | None = field(default=None, repr=False)
+
+    @property
+    def process(self) -> Process:
+        return "fail" if self.violations else "unknown" if self.unknowns else "pass"
+
+    @property
+    def passed(self) -> bool:
+        return self.process == "pass" and not self.unexpected
+
+    @property
+    def quadrant(self) -> str:
+        if self.outcome is None or self.process == "unknown":
+            return "unknown"
+        return f"{'right' if self.outcome else 'wrong'}_{'flawed' if self.violations else 'clean'}"
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "outcome": self.outcome,
+            "process": self.process,
+            "tool_calls": self.tool_calls,
+            "violations": [each._asdict() for each in self.violations],
+            "unknowns": [each._asdict() for each in self.unknowns],
+            "warnings": [each._asdict() for each in self.warnings],
+            "failure": self.failure and self.failure._asdict(),
+            "quadrant": self.quadrant,
+            "source": self.source,
+            "task_id": self.task_id,
+            "matched": self.matched,
+            "mismatch": self.mismatch,
+            "approvals_asked": self.approvals_asked,
+            "high_risk": self.high_risk,
+            "tokens": self.tokens,
+            "latency_ms": self.latency_ms,
+            "long": self.long,
+            **({"judge": self.judge._asdict()} if self.judge else {}),
+        }

@@ -1,0 +1,31 @@
+"""A run: a trace, with what its file says about it."""
+
+from dataclasses import dataclass
+
+from checkrail.grading.cases import Case
+from checkrail.trace.reader import Trace
+from checkrail.trace.span import Span
+
+CALL_TYPES = ("tool", "retrieval")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(Trace):
+    # It was imported, and holds real values: only `Grader.redacted(run)` may be shown or sent.
+    raw: bool = False
+    # The reference calls that a benchmark's file gives for the task.
+    reference: Case | None = None
+    # Tells apart the tasks of different benchmarks, which all number theirs from 0.
+    suite: str = ""
+    # Spans that are no steps were left out, and the parent of some span was not in the record.
+    lacks_parents: bool = False
+
+    @classmethod
+    def of(cls, trace: Trace) -> "Run":
+        if isinstance(trace, Run):
+            return trace
+        return cls(trace.id, trace.spans, trace.source, trace.incomplete)
+
+
+def is_call(span: Span) -> bool:
+    return span.type in CALL_TYPES and span.replay_of is None
