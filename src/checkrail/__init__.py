@@ -14,6 +14,7 @@ from checkrail.runtime.denials import (
 from checkrail.runtime.guard import Guard
 from checkrail.runtime.reconciling import UnknownWrite
 from checkrail.runtime.session import Session
+from checkrail.runtime.terminal import ask_in_terminal
 from checkrail.trace.errors import InputError
 from checkrail.trace.tracer import Sink
 
@@ -33,4 +34,5 @@ __all__ = [
     "Sink",
     "StoreError",
     "UnknownWrite",
+    "ask_in_terminal",
 ]

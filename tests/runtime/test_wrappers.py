@@ -172,6 +172,14 @@ def test_a_decoration_that_could_not_be_honoured_is_an_error(function, options, 
         Guard({"groups": {"write": "cancel_*"}}).tool(function, **options)
 
 
+def test_declaring_a_decorated_tool_a_write_puts_it_under_approval():
+    guard = Guard()
+    pay = guard.tool(name="pay")(lambda: None)
+    guard.declare("pay", write=True)
+    with guard.session():
+        assert refusal(pay).rule == "write_approval"
+
+
 def test_guarding_twice_is_an_error():
     with pytest.raises(TypeError, match="guarded already"):
         module_guard.tool(at_module_level)

@@ -1,6 +1,7 @@
 """The `checkrail` command: exit 0 when clean, 1 on a finding and 2 on bad input."""
 
 import importlib
+import io
 import pkgutil
 import sys
 
@@ -27,6 +28,8 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         build_app()(prog_name="checkrail")
     except (InputError, OSError) as error:

@@ -8,9 +8,12 @@ from checkrail.runtime import ledger, losses, outbox, recovery, requests
 from checkrail.runtime.ids import new_span_id
 from checkrail.runtime.recording import Recording
 from checkrail.runtime.requests import Answer
+from checkrail.stores.base import REQUEST
 
 # A request, and what an approver in this process has just said of it.
 Answered = tuple[dict[str, Any], Answer]
+
+_CALL_IDS_KEPT = 16
 
 
 @dataclass(slots=True)
@@ -33,7 +36,12 @@ def is_tracked(call: Recording) -> bool:
 
 
 def admit(
-    call: Recording, replay_key: str | None, answered: Answered | None, may_ask: bool, state: State
+    call: Recording,
+    call_id: str | None,
+    replay_key: str | None,
+    answered: Answered | None,
+    may_ask: bool,
+    state: State,
 ) -> Admission:
     """Run every rule, then reserve what the call uses. Runs inside the store's atomic step."""
     link, step, engine = call.link, call.step, call.engine
@@ -56,12 +64,32 @@ def admit(
             ledger.open_call(state, record | recovery.open_record(call, admission.seq, verdict))
         return admission
     if verdict.decision == "needs_approval":
-        new = _request_record(call, verdict)
-        admission.request = requests.ask(state, new)
-        admission.is_new_request = admission.request is new
+        _file_request(call, call_id, admission, state)
     if not (admission.request and may_ask):
         admission.seq = ledger.tick(state, link.root_id, now)
     return admission
+
+
+def ask_ahead(call: Recording, call_id: str | None, state: State) -> Admission | None:
+    """File the request of a call that needs approval. For any other call, change nothing."""
+    assert call.step.at is not None
+    ledger.require(state, call.link.root_id)
+    admission = Admission(call.engine.judge(call.step, state))
+    if admission.verdict.decision != "needs_approval":
+        return None
+    _file_request(call, call_id, admission, state)
+    admission.seq = ledger.tick(state, call.link.root_id, call.step.at)
+    return admission
+
+
+def _file_request(call: Recording, call_id: str | None, admission: Admission, state: State) -> None:
+    new = _request_record(call, admission.verdict)
+    request = requests.ask(state, new)
+    admission.is_new_request = request is new
+    if call_id and call_id not in request["call_ids"]:
+        request = request | {"call_ids": [*request["call_ids"], call_id][-_CALL_IDS_KEPT:]}
+        state.shared[REQUEST + request["id"]] = request
+    admission.request = request
 
 
 def _whereabouts(call: Recording) -> dict[str, Any]:
@@ -98,5 +126,6 @@ def _request_record(call: Recording, verdict: Verdict) -> dict[str, Any]:
         "reason": "; ".join(dict.fromkeys(reasons)),
         "policy": call.engine.policy.digest,
         "asked_at": call.step.at,
+        "call_ids": [],
         "expires_at": (call.step.at or 0) + call.link.services.idle_timeout,
     }

@@ -1,14 +1,15 @@
 """The life of a call: admit, run, settle, record."""
 
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from checkrail.policy.paths import MISSING
 from checkrail.policy.steps import Holds
 from checkrail.runtime import asking, recovery, requests, upkeep
-from checkrail.runtime.admission import Answered, admit
+from checkrail.runtime.admission import Admission, Answered, admit, ask_ahead
 from checkrail.runtime.denials import AlreadyRan, Approval, Denied
 from checkrail.runtime.foreign import is_pause
 from checkrail.runtime.frames import FRAME, Frame
@@ -137,6 +138,15 @@ class Call:
         """The frame for the body, in which other calls are this one's children."""
         return Frame(self._link, self._recording.step.id, FRAME.get(), [self] if joinable else None)
 
+    @contextmanager
+    def inside(self) -> Iterator[None]:
+        """Run a piece of a begun call's body, such as one step of a stream, without ending it."""
+        token = FRAME.set(self.frame(joinable=True))
+        try:
+            yield
+        finally:
+            FRAME.reset(token)
+
     def stand_in(self) -> Callable[[], Any] | None:
         """In a replay, what to call in place of the body of a call that has begun."""
         return Services.stand_in(self._recording) if Services.stand_in else None
@@ -192,7 +202,7 @@ class Call:
                 services.retry_unsettled()
             if services.store.blocking:
                 upkeep.keep(services)
-            work = partial(admit, recording, self._replay_key(), answered, may_ask)
+            work = partial(admit, recording, self.call_id, self._replay_key(), answered, may_ask)
             admission = services.store.transact(self._link.id, now, work)
         except Exception as error:
             if isinstance(error, Unconfirmed):
@@ -201,6 +211,20 @@ class Call:
             return None
         if answered and admission.answer_seq:
             services.emit_step(now, requests.answer_span(*answered, admission.answer_seq))
+        return self._act_on(admission, now)
+
+    def ask_ahead(self) -> None:
+        """For a framework that pauses before it calls: raise ApprovalRequired if `begin` would.
+
+        Nothing is reserved, and any other decision is left to the call that follows.
+        """
+        now = self._recording.stamp()
+        admission = self._link.transact(now, partial(ask_ahead, self._recording, self.call_id))
+        if admission:
+            self._act_on(admission, now)
+
+    def _act_on(self, admission: Admission, now: float) -> dict[str, Any] | None:
+        services, recording = self._services, self._recording
         if admission.request and admission.is_new_request:
             asking.announce(services, requests.as_request(admission.request), self._link.memo.loop)
         if admission.seq is None:
@@ -317,7 +341,10 @@ class Call:
 
         For a model call, `reply` gives provider, model, usage, text and tool_calls.
         """
-        self._end("ok", result, None, reply)
+        if is_pause(result):
+            self._end("paused")
+        else:
+            self._end("ok", result, None, reply)
 
     def fail(self, error: BaseException, reply: Mapping[str, Any] | None = None) -> None:
         status: Status

@@ -19,6 +19,8 @@ class ApprovalRequest:
     actor: str | None
     asked_at: float
     expires_at: float
+    # The model's ids of the latest calls that asked, by which a framework's resume finds it.
+    call_ids: Sequence[str] = ()
 
 
 @dataclass(frozen=True, slots=True)

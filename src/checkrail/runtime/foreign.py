@@ -9,7 +9,7 @@ _CONTEXTS = {
     ("google", "ReadonlyContext"),
     ("langchain_core", "BaseCallbackManager"),
     ("langchain_core", "BaseRunManager"),
-    ("langchain_core", "InjectedToolCallId"),
+    ("langchain_core", "InjectedToolArg"),
     ("langchain_core", "RunnableConfig"),
     ("langgraph", "InjectedState"),
     ("langgraph", "InjectedStore"),
@@ -19,13 +19,16 @@ _CONTEXTS = {
     ("pydantic_ai", "RunContext"),
 }
 _PAUSES = {
+    ("langgraph", "GraphDrained"),
     ("langgraph", "GraphInterrupt"),
+    ("mcp_types", "InputRequiredResult"),
     ("pydantic_ai", "ApprovalRequired"),
     ("pydantic_ai", "CallDeferred"),
 }
 
 
-def _lineage(kind: type) -> set[tuple[str, str]]:
+@lru_cache(maxsize=1024)
+def _lineage(kind: Any) -> set[tuple[str, str]]:
     return {(str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__}
 
 
@@ -52,6 +55,18 @@ def marks_context(hint: Any) -> bool:
     return isinstance(kind, type) and _is_context_type(kind)
 
 
-def is_pause(error: BaseException) -> bool:
-    """Whether a framework raised this to stop a run that it will resume."""
-    return not _lineage(type(error)).isdisjoint(_PAUSES)
+def is_pause(value: object) -> bool:
+    """Whether this was raised, or returned, to stop a run that a framework will resume."""
+    kind: Any = type(value)
+    return not _lineage(kind).isdisjoint(_PAUSES)
+
+
+def failure_text(result: Any) -> str | None:
+    """The text of a result that its framework marks as an error. None for any other result."""
+    kind: Any = type(result)
+    lineage = _lineage(kind)
+    if ("langchain_core", "ToolMessage") in lineage and result.status == "error":
+        return str(result.text)
+    if ("mcp_types", "CallToolResult") in lineage and result.is_error:
+        return "\n".join(block.text for block in result.content if block.type == "text")
+    return None

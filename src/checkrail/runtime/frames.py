@@ -17,6 +17,7 @@ class Expected:
     tool: str
     call_id: str | None
     reply_id: str | None
+    write: bool = False
     call: "Call | None" = None
     # A list, because taking from one is atomic: only one call may claim the ids.
     unclaimed: list[bool] = field(default_factory=lambda: [True])

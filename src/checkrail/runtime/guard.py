@@ -16,12 +16,12 @@ from checkrail.policy.errors import PolicyError, suggest
 from checkrail.policy.fields import seconds
 from checkrail.policy.model import Policy
 from checkrail.policy.rules.custom import Custom
-from checkrail.policy.selectors import listed
+from checkrail.policy.selectors import Selector, listed
 from checkrail.runtime import answering, reconciling, upkeep
 from checkrail.runtime.denials import ApprovalRequest
 from checkrail.runtime.frames import current_frame
 from checkrail.runtime.ids import new_trace_id
-from checkrail.runtime.link import Opening
+from checkrail.runtime.link import Opening, lint_once
 from checkrail.runtime.reconciling import UnknownWrite
 from checkrail.runtime.services import Services
 from checkrail.runtime.session import Session
@@ -219,6 +219,34 @@ class Guard:
         known = self._services.tools.get(name) or Tool(name)
         declared = tuple(dict.fromkeys([*known.redact, *listed(redact)]))
         self._services.tools[name] = replace(known, write=known.write or write, redact=declared)
+
+    @property
+    def mode(self) -> Literal["enforce", "shadow"]:
+        return "shadow" if self._services.shadow else "enforce"
+
+    def can_pause(self, name: str, *, write: bool = False) -> bool:
+        """Whether a call of this tool could be left waiting for approval."""
+        services, policy = self._services, self.policy
+        if services.shadow or services.approver or services.wait:
+            return False
+        known = services.tools.get(name) or Tool(name)
+        asked = [tool for r in policy.active_rules if r.action == "ask" for tool in r.covered]
+        write = write or known.write or services.engine.is_write(name)
+        return Selector(asked, policy.groups).covers(name, known.type, write)
+
+    def defer_tool_check(self) -> Callable[[], None]:
+        """Put off comparing the policy with the tools, and return the function that compares them.
+
+        An adapter learns of its framework's tools only after the first session has opened.
+        """
+        services = self._services
+        services.is_linted = True
+
+        def check() -> None:
+            services.is_linted = False
+            lint_once(services)
+
+        return check
 
     def wrap(self, client: Client) -> Client:
         """Guard an OpenAI or Anthropic client: record its calls, and enforce `$model` rules."""

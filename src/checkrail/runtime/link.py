@@ -68,7 +68,7 @@ class Link:
     def open(self) -> None:
         """Begin the session or continue it. Raises WrongActor, SessionEnded or StoreError."""
         services = self.services
-        _lint_once(services)
+        lint_once(services)
         now = services.clock()
         scene = self._scene()
         fresh: dict[str, Any] = {
@@ -234,7 +234,7 @@ def sweep(services: Services, now: float) -> None:
         log.error("idle sessions could not be closed", error=services.shown(str(error)))
 
 
-def _lint_once(services: Services) -> None:
+def lint_once(services: Services) -> None:
     if not services.is_linted:
         services.is_linted = True
         for message in mismatches(services.engine.policy, dict(services.tools)):

@@ -13,13 +13,15 @@ from checkrail.policy.paths import HIDDEN, MISSING
 from checkrail.policy.steps import Ending, State, Step, StoreError
 from checkrail.runtime import ledger
 from checkrail.runtime.call import Call
-from checkrail.runtime.denials import Denied
+from checkrail.runtime.denials import ApprovalRequest, Denied
 from checkrail.runtime.frames import FRAME, Expected, Frame, current_frame
 from checkrail.runtime.link import Link, Opening
 from checkrail.runtime.reconciling import reconcile
 from checkrail.runtime.recording import Recording
+from checkrail.runtime.requests import as_request
 from checkrail.runtime.services import Services
 from checkrail.runtime.tools import Tool
+from checkrail.stores.base import REQUEST
 from checkrail.trace.errors import InputError
 from checkrail.trace.logs import log
 from checkrail.trace.span import SpanType, span_type
@@ -237,6 +239,19 @@ class Session:
         with self._faults_refused():
             reconcile(self._services, span_id, happened=happened, by=by, result=result)
 
+    def pending(self) -> list[ApprovalRequest]:
+        """This session's requests that wait for an answer, oldest first."""
+        now = self._services.clock()
+
+        def read(state: State) -> list[ApprovalRequest]:
+            ids = ledger.REQUESTS.members(state.session)
+            records = [state.shared.get(REQUEST + id) for id in ids]
+            return [as_request(r) for r in reversed(records) if r and r["expires_at"] > now]
+
+        with self._faults_refused():
+            return self._link.transact(now, read)
+        return []  # shadow mode carries on without its store
+
     def allowed_tools(self, names: Iterable[str] | None = None) -> list[str]:
         """The tools for which some call could be allowed or approved now. Default: the guard's."""
         services, link = self._services, self._link
@@ -277,9 +292,10 @@ class Session:
 
     def call(
         self,
-        name: str,
+        name: str | Tool,
         args: Mapping[str, Any],
         *,
+        receiver: Any = None,
         write: bool = False,
         type: str = "tool",
         call_id: str | None = None,
@@ -288,22 +304,31 @@ class Session:
         """For adapters: a call of a tool that need not be decorated. It is judged when it runs.
 
         `reply_id` names the model reply that `call_id` came in; with both, a replay is recognised.
+        For a decorated method, give what `guard.tool_of` returns, and its `self` as `receiver`.
         """
-        tool = self._services.tools.get(name) or Tool(name, span_type(type))
+        if isinstance(name, Tool):
+            tool = name
+        else:
+            tool = self._services.tools.get(name) or Tool(name, span_type(type))
         if write and not tool.write:
             tool = replace(tool, write=True)
-        arguments = tool.binder.with_defaults(args) if tool.binder else dict(args)
+        arguments = tool.binder.with_defaults(args, receiver) if tool.binder else dict(args)
         return Call(self._link, self._parent_id(), tool, arguments, call_id, reply_id)
 
     @contextmanager
     def expect(
-        self, name: str, *, call_id: str | None = None, reply_id: str | None = None
+        self,
+        name: str,
+        *,
+        write: bool = False,
+        call_id: str | None = None,
+        reply_id: str | None = None,
     ) -> Iterator[Expected]:
         """Give these ids to the call of a decorated tool that a framework makes inside the block.
 
         The decorator guards it. Its `.call.denial` survives a framework that hides exceptions.
         """
-        expected = Expected(name, call_id, reply_id)
+        expected = Expected(name, call_id, reply_id, write)
         outer = FRAME.get()
         FRAME.set(Frame(self._link, self._parent_id(), outer, expected=expected))
         try:

@@ -8,6 +8,7 @@ from checkrail.policy.paths import MISSING
 from checkrail.policy.steps import WITHDRAWN, Ending, Holds, State, StoreError
 from checkrail.runtime import ledger
 from checkrail.runtime.admission import is_tracked
+from checkrail.runtime.foreign import failure_text
 from checkrail.runtime.recording import Recording
 from checkrail.runtime.replies import reply_fields
 from checkrail.stores.base import Unconfirmed
@@ -15,8 +16,8 @@ from checkrail.trace.logs import log
 from checkrail.trace.span import Status
 from checkrail.trace.values import snapshot
 
-# After these, a framework that repeats the call means it to run.
-_UNFINISHED = WITHDRAWN | {"cancelled"}
+# These changed nothing, and a framework that repeats the call, to retry it, means it to run.
+_UNFINISHED = WITHDRAWN | {"cancelled", "error"}
 
 
 def read_ending(
@@ -38,8 +39,11 @@ def read_ending(
         if error is not None:
             call.note_error(error)
         if result is not MISSING:
-            ending.raw_result = snapshot(result)
+            failure = failure_text(result)
+            ending.raw_result = snapshot(result if failure is None else failure)
             ending.status = call.engine.status_of(call.step, ending.raw_result)[0]
+            if failure is not None and ending.status == "ok":
+                ending.status = "unknown" if call.step.write else "error"
             call.note_result(ending.raw_result)
     except Exception as fault:
         log.error("a call's ending could not be read", error=type(fault).__name__)

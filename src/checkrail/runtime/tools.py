@@ -98,10 +98,14 @@ class Binder:
                 named[name] = value
         return named
 
-    def with_defaults(self, args: Mapping[str, Any]) -> dict[str, Any]:
+    def with_defaults(self, args: Mapping[str, Any], receiver: Any = None) -> dict[str, Any]:
         """The arguments of a call that is known only by its keywords."""
+        receiver = receiver if self.receiver else self._bound_to
         defaults = {k: v for k, v in self._defaults.items() if v is not Parameter.empty}
-        return {k: v for k, v in (defaults | dict(args)).items() if k not in self.left_out}
+        named = {k: v for k, v in (defaults | dict(args)).items() if k not in self.left_out}
+        if self._subject and receiver is not None:
+            named[SUBJECT] = self._subject(receiver)
+        return named
 
     def edited(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], edits: Mapping[str, Any]

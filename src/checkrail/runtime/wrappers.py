@@ -51,12 +51,16 @@ class _Guarded:
             # Unbound values can't be told from declared ones, so none is recorded.
             Call(link, parent_id, self.tool, {}).refuse("malformed_arguments", type(error).__name__)
             raise
+        tool = self.services.tools.get(self.tool.name)  # `guard.declare` may have added to it
+        if tool is None or tool.binder is not self.binder:
+            tool = self.tool
         expected = frame.expected if frame else None
         if expected and expected.tool == self.tool.name and _take(expected.unclaimed):
-            call = Call(link, parent_id, self.tool, arguments, expected.call_id, expected.reply_id)
+            tool = replace(tool, write=True) if expected.write else tool
+            call = Call(link, parent_id, tool, arguments, expected.call_id, expected.reply_id)
             expected.call = call
         else:
-            call = Call(link, parent_id, self.tool, arguments)
+            call = Call(link, parent_id, tool, arguments)
             joinable = (frame and frame.joinable) or []
             for outer in joinable[:1]:
                 if outer.continues_as(call) and _take(joinable):
