@@ -1,104 +1,84 @@
-"""What a guarded call costs on each store, early and late in a session.
+"""What a call costs on each store, early and late in a session. Redis is on loopback.
 
-    python -m tests.bench.bench_stores [CALLS]
-
-Elapsed microseconds a call, as the median of short rounds that take turns. Redis is on loopback.
+The figures are elapsed time, since a store makes its caller wait. `bench_stores.py 10000` ages
+the long sessions less, and is done sooner.
 """
 
-import itertools
 import os
 import statistics
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
-from checkrail import Guard
+from paired import report
+from workload import Agent
+
+sys.path.append(str(Path(__file__).parents[2]))
 from tests.stores.servers import RedisServer
 
-ROUNDS = 60
-CALLS_A_ROUND = 50
-
-# With the default rules, so that each distinct call leaves a row behind.
-POLICY = {
-    "rules": [
-        {"id": "no_delete", "kind": "forbid", "tools": "delete"},
-        {"id": "order", "kind": "require", "tools": ["quote", "refund"], "after": "verify"},
-        {"id": "count", "kind": "limit", "tools": ["quote", "refund"], "max": 10**9},
-        {"id": "write_approval", "kind": "approval", "tools": "refund",
-         "when": {"args.amount": {"gt": 500}}},
-        {"id": "amount", "kind": "forbid", "tools": "quote", "when": {"args.amount": {"gt": 500}}},
-    ]
-}  # fmt: skip
+ROUNDS = 40
+CALLS = 50
+SMALL_WRITES_RUN = {
+    "id": "write_approval",
+    "kind": "approval",
+    "tools": "quote",
+    "when": {"args.amount": {"gt": 100}},
+}
 
 
-class Worker:
-    def __init__(self, store, folder):
-        self.guard = Guard(POLICY, store=store, traces=folder / "traces")
-        self.guard.declare("delete")
-        self.verify = self.guard.tool(lambda: True, name="verify")
-        self.tools = {
-            kind: self.guard.tool(lambda customer, order, amount: "done", name=name, write=write)
-            for kind, name, write in [("read", "quote", False), ("write", "refund", True)]
-        }
-        self.orders = itertools.count()
-
-    def time(self, kind, calls):
-        tool, began = self.tools[kind], time.perf_counter()
-        for order in itertools.islice(self.orders, calls):
-            tool("u17", f"W{order}", 80)
-        return (time.perf_counter() - began) / calls * 1e6
-
-    def early(self, kind):
-        with self.guard.session():
-            self.verify()
-            self.time(kind, 100 - CALLS_A_ROUND // 2)
-            return self.time(kind, CALLS_A_ROUND)
-
-    def age(self, calls):
-        with self.guard.session("long"):
-            self.verify()
-            self.time("read", calls)
-
-    def late(self, kind):
-        with self.guard.session("long"):
-            self.time(kind, 100 - CALLS_A_ROUND // 2)
-            return self.time(kind, CALLS_A_ROUND)
+def elapsed_microseconds(run):
+    started = time.perf_counter()
+    run(CALLS)
+    return (time.perf_counter() - started) / CALLS * 1e6
 
 
-def main(calls):
-    os.environ.setdefault("CHECKRAIL_KEY", "a key for the benchmark")
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        redis = stack.enter_context(RedisServer(folder))
-        stores = {
-            "memory": [None, None],
-            "SQLite": [f"sqlite:///{folder}/{name}.db" for name in ("young", "old")],
-            "Redis": [f"redis://127.0.0.1:{redis.port}/{db}" for db in (0, 1)],
-        }
-        workers = {name: [Worker(url, folder) for url in urls] for name, urls in stores.items()}
-        for _, old in workers.values():
-            old.age(calls)
-        print(f"{'':14}{'call 100':>10}{f'call {calls:,}':>14}{'late/early':>12}{'/memory':>9}")
+def around_the_100th(agent):
+    session = agent.open("young")
+    run = agent.runner(session)
+    run(100 - CALLS // 2)
+    with closing(session):
+        return elapsed_microseconds(run)
+
+
+def median_ratio(times, to):
+    return statistics.median(first / second for first, second in zip(times, to, strict=True))
+
+
+def compare(folder, urls, age):
+    """Each store is there twice: once with young sessions only, and once with a long one."""
+    timers = {}
+    for store, (young, old) in urls.items():
+        reader, writer = (Agent(folder, [SMALL_WRITES_RUN], w, store=young) for w in (False, True))
+        veteran = Agent(folder, [SMALL_WRITES_RUN], store=old)
+        late = veteran.runner(veteran.open("long"))
+        late(age)
+        timers[store, "read"] = lambda agent=reader: around_the_100th(agent)
+        timers[store, "write"] = lambda agent=writer: around_the_100th(agent)
+        timers[store, "late"] = lambda run=late: (run(CALLS), elapsed_microseconds(run))[1]
+    times = {name: [] for name in timers}
+    for _ in range(ROUNDS):
+        for name, timer in timers.items():
+            times[name].append(timer())
+    for store in urls:
         for kind in ("read", "write"):
-            rounds = [
-                {
-                    name: (young.early(kind), old.late(kind))
-                    for name, (young, old) in workers.items()
-                }
-                for _ in range(ROUNDS)
-            ]
-            for name in workers:
-                figures = [
-                    (*each[name], each[name][1] / each[name][0], each[name][0] / each["memory"][0])
-                    for each in rounds
-                ]
-                early, late, growth, ratio = map(statistics.median, zip(*figures, strict=True))
-                print(f"{name:8}{kind:6}{early:10.0f}{late:14.0f}{growth:12.2f}{ratio:9.1f}")
-        for worker in itertools.chain(*workers.values()):
-            worker.guard.close()
+            report(f"{store}: a {kind}, microseconds", statistics.median(times[store, kind]))
+            if store == "SQLite":
+                ratio = median_ratio(times[store, kind], times["memory", kind])
+                report(f"{store}: a {kind} / the same in memory", ratio, 10)
+        growth = median_ratio(times[store, "late"], times[store, "read"])
+        report(f"{store}: the {age:,}th call of a session / the 100th", growth, 1.2)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 100_000)
+    os.environ.setdefault("CHECKRAIL_KEY", "a key for the benchmark")
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        port = stack.enter_context(RedisServer(folder)).port
+        urls = {
+            "memory": [None, None],
+            "SQLite": [f"sqlite:///{folder}/{name}.db" for name in ("young", "old")],
+            "Redis": [f"redis://127.0.0.1:{port}/{db}" for db in (0, 1)],
+        }
+        compare(folder / "traces", urls, int(sys.argv[1]) if sys.argv[1:] else 100_000)

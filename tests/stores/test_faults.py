@@ -132,9 +132,9 @@ def test_after_a_loss_wider_rules_refuse_on_every_worker_until_it_is_accepted(ur
             assert guard.tool(lambda: "seen", name="look")() == "seen"
     assert cli("reconcile", "--store", url)[0] == 1
     assert cli("reconcile", "--accept-loss", "--store", url)[0] == 0
-    guard, refund = witnesses[1]
-    with guard.session():
-        assert refund() == "done"
+    for guard, refund in witnesses:
+        with guard.session():
+            assert refund() == "done"
 
 
 def test_a_locked_sqlite_file_means_refusal_until_it_is_free():

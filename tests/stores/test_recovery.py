@@ -8,9 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from checkrail import Guard, InputError
+from checkrail import Guard, InputError, Policy
+from checkrail.policy.engine import Engine
+from checkrail.policy.steps import Step
 from checkrail.runtime import owners, recovery, upkeep
+from checkrail.runtime.stored_rules import engine_to_settle, rules_to_settle
 from tests.runtime.kit import Clock, refusal
+from tests.stores import format_1
 from tests.stores.kit import (
     FORK,
     NO_RETRY,
@@ -27,6 +31,7 @@ from tests.stores.kit import (
 )
 
 RULES = [NO_RETRY, cap(100, sum="args.amount")]
+UNLESS = {"unless_previous_step": {"type": "policy_check", "decision": "approved"}}
 
 
 def crash(url, rules=RULES):
@@ -217,3 +222,23 @@ def test_a_process_id_that_is_in_use_again_is_not_taken_for_the_owner():
 def test_the_command_says_what_is_missing(args, message):
     with pytest.raises(InputError, match=message):
         cli("reconcile", *args, "--store", "sqlite:///state.db")
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        {"rules": format_1.RULES},
+        {"rules": [cap("10.50", sum="result.paid", per=["tool", "args.order"], window=90)]},
+        {"rules": [{"id": "r", "kind": "repeat", "max": 1, "ignore": "n", "reset_on": "user"}]},
+        {"rules": [{"id": "e", "kind": "no_unresolved_error"}, NO_RETRY | {"scope": "actor"}]},
+        {"trajectory_rules": [{"id": "spin", "fail_if_same_tool_repeated_more_than": 3}]},
+        {"trajectory_rules": [{"id": "ok", "fail_if": {"tool_called": "refund", **UNLESS}}]},
+    ],
+)
+def test_the_rules_kept_with_a_call_know_all_that_it_holds(policy):
+    services, engine = Guard()._services, Engine(Policy.load(policy))
+    step = Step("", "tool", "refund", write=True)
+    kept = rules_to_settle(engine, services.redactor, "refund", "tool", True)
+    record = {"policy": "another", "rules": json.loads(json.dumps(kept))}
+    keys = [each.key for each in engine_to_settle(services, record).plan(step).watchers]
+    assert keys and keys == [each.key for each in engine.plan(step).watchers if each.finishes_on]

@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from checkrail.policy.engine import Engine
+from checkrail.policy.errors import PolicyError
 from checkrail.policy.steps import Ending, State, Verdict
 from checkrail.runtime import ledger, outbox, owners, requests
 from checkrail.runtime.ids import new_span_id
@@ -66,7 +67,10 @@ def check_owner(
     is_silent = alive is None and trust_silence and now - record["seen_at"] > LEASE
     if record["status"] == "unknown" or not (alive is False or is_silent):
         return record
-    engine = engine_to_settle(services, record)
+    try:
+        engine = engine_to_settle(services, record)
+    except PolicyError:  # it holds a kind of rule that only its own workers know
+        return record
     ended = transact(partial(_orphan, engine, record, now, is_silent))
     outbox.deliver_if_home(services, record)
     return ended

@@ -6,7 +6,6 @@ rows as they are, and the step runs again. So a step takes one round trip unless
 """
 
 import hashlib
-import random
 import threading
 import time
 from collections.abc import Callable
@@ -35,6 +34,7 @@ _SESSION = b"checkrail:session:"
 # One hash for each first part of a key, so that listing requests does not read every limit.
 _SHARED = b"checkrail:shared:"
 _LOCKS = 256
+_MAX_CONTESTED = 1000
 
 # KEYS: the label, the index of sessions, the session's hash, then shared hashes.
 # ARGV: label, session id, time, whether to clear the session, how many rows were read; then the
@@ -71,11 +71,15 @@ class _Attempt:
         self.hash = _SESSION + self.session_id
         self.seen: dict[Place, bytes] = {}
         self._read = read
+        # Stays true if a read fails.
+        self.is_reading = False
         self.session = Draft(lambda key: self._see((self.hash, key)))
         self.shared = Draft(lambda key: self._see((_shared_hash(key), key)))
 
     def _see(self, place: Place) -> bytes:
+        self.is_reading = True
         row = self.seen[place] = self._read(place)
+        self.is_reading = False
         return row
 
     def discard_changes(self) -> None:
@@ -121,11 +125,12 @@ class RedisStore(DurableStore):
 
     def _reset(self) -> None:
         self._pool = redis.ConnectionPool(**self._options)
-        self._cache = RowCache()
-        # This process's threads take turns on a session, so that only processes conflict.
-        self._locks = [threading.RLock() for _ in range(_LOCKS)]
+        self._cache = RowCache(_SHARED)
+        # This process's threads take turns, so that only processes conflict.
+        self._session_locks = [threading.RLock() for _ in range(_LOCKS)]
+        self._row_locks = [threading.RLock() for _ in range(_LOCKS)]
+        self._contested: set[str] = set()
         self._thread = threading.local()
-        self._random = random.Random()
 
     def after_fork(self, in_child: bool) -> None:
         super().after_fork(in_child)
@@ -149,7 +154,7 @@ class RedisStore(DurableStore):
     def transact(self, session_id: str, now: float, work: Callable[[State], T]) -> T:
         if getattr(self._thread, "is_working", False):
             raise StoreError(NESTED)
-        lock = self._locks[hash(session_id) % _LOCKS]
+        lock = self._session_locks[hash(session_id) % _LOCKS]
         deadline = self._take(lock)
         try:
             self._thread.is_working = True
@@ -161,23 +166,34 @@ class RedisStore(DurableStore):
     def _step(self, session_id: str, now: float, work: Callable[[State], T], deadline: float) -> T:
         known: dict[Place, bytes] = {}
         conflicts = 0
-        while True:
-            attempt = _Attempt(session_id, partial(self._read, known, deadline if conflicts else 0))
-            try:
-                result = work(State(attempt.session, attempt.shared))
-            except Exception as error:
-                # Rows that were guessed may be all that is wrong.
-                attempt.discard_changes()
-                if (conflicts and type(error) is StoreError) or self._commit(attempt, now, known):
-                    raise
-            else:
-                if self._commit(attempt, now, known):
-                    return result
-            conflicts += 1
-            if time.monotonic() > deadline:
-                raise StoreError(self._too_slow())
-            if conflicts > 2:
-                time.sleep(self._random.random() * 0.001 * min(conflicts, 10))
+        turn = None
+        try:
+            while time.monotonic() < deadline:
+                attempt = _Attempt(session_id, partial(self._read, known, conflicts and deadline))
+                try:
+                    result = work(State(attempt.session, attempt.shared))
+                except Exception:
+                    # Rows that were guessed may be all that is wrong.
+                    attempt.discard_changes()
+                    if attempt.is_reading or self._commit(attempt, now, known):
+                        raise
+                else:
+                    if turn is None and (wanted := self._turn_for(attempt)):
+                        self._take(wanted)
+                        turn, known = wanted, {}
+                        continue  # on the rows as the thread before left them
+                    if self._commit(attempt, now, known):
+                        return result
+                conflicts += 1
+            raise StoreError(self._too_slow())
+        finally:
+            if turn:
+                turn.release()
+
+    def _turn_for(self, attempt: _Attempt) -> "threading.RLock | None":
+        """The lock of a shared row that steps have fought over, such as a global limit's."""
+        contested = [key for key in attempt.shared.changed if key in self._contested]
+        return self._row_locks[hash(min(contested)) % _LOCKS] if contested else None
 
     def _read(self, known: dict[Place, bytes], deadline: float, place: Place) -> bytes:
         """On the first attempt, which has no deadline, a row not seen before is taken as absent."""
@@ -188,6 +204,7 @@ class RedisStore(DurableStore):
             if time.monotonic() > deadline:
                 raise StoreError(self._too_slow())
             row = known[place] = self._send("HGET", place[0], to_bytes(place[1])) or ABSENT
+            self._cache.update(place[0], {place[1]: row})
         return row or ABSENT
 
     def _commit(self, attempt: _Attempt, now: float, known: dict[Place, bytes]) -> bool:
@@ -201,15 +218,24 @@ class RedisStore(DurableStore):
             self._check_label(answer)
             raise WrongStore(f"{self.name} has a label that this version did not write")
         if isinstance(answer, list):
-            known.update(zip(attempt.seen, answer, strict=True))
+            self._learn(attempt, dict(zip(attempt.seen, answer, strict=True)), known)
             return False
-        for (name, key), row in known.items():
-            self._cache.update(name, {key: row})
         session = attempt.session
         self._cache.update(attempt.hash, session.changed, clear=session.is_cleared)
         for key, row in attempt.shared.changed.items():
             self._cache.update(_shared_hash(key), {key: row})
         return True
+
+    def _learn(
+        self, attempt: _Attempt, rows: dict[Place, bytes], known: dict[Place, bytes]
+    ) -> None:
+        known |= rows
+        if len(self._contested) > _MAX_CONTESTED:
+            self._contested = set()
+        for (name, key), row in rows.items():
+            self._cache.update(name, {key: row})
+            if name != attempt.hash and row != attempt.seen[name, key]:
+                self._contested.add(key)
 
     def shared_values(self, prefix: str) -> list[Any]:
         return [decode(row) for row in self._send("HVALS", _shared_hash(prefix))]

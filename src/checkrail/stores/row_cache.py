@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from cachetools import LRUCache
 
-TABLE_BYTES = 256 << 10
+SESSION_BYTES = 256 << 10
+SHARED_BYTES = 4 << 20
 TOTAL_BYTES = 16 << 20
 # About what Python needs for an entry, beside the row itself.
 _OVERHEAD = 300
@@ -14,7 +15,8 @@ _OVERHEAD = 300
 class RowCache:
     """Bounded for each table, so that one long session can't push all the others out."""
 
-    def __init__(self) -> None:
+    def __init__(self, shared_prefix: bytes) -> None:
+        self._shared_prefix = shared_prefix
         self._lock = threading.RLock()
         self._tables: LRUCache[bytes, LRUCache[str, bytes]] = LRUCache(
             TOTAL_BYTES, lambda rows: rows.currsize + _OVERHEAD
@@ -30,9 +32,10 @@ class RowCache:
         with self._lock:
             rows = self._tables.pop(table, None)
             if rows is None or clear:
-                rows = LRUCache(TABLE_BYTES, lambda row: len(row) + _OVERHEAD)
+                most = SHARED_BYTES if table.startswith(self._shared_prefix) else SESSION_BYTES
+                rows = LRUCache(most, lambda row: len(row) + _OVERHEAD)
             for key, row in changes.items():
-                if row and len(row) < TABLE_BYTES // 2:
+                if row and len(row) < SESSION_BYTES // 2:
                     rows[key] = row
                 else:
                     rows.pop(key, None)
