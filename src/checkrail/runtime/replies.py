@@ -1,12 +1,53 @@
 """What a model span records of a reply."""
 
+from collections import Counter
 from collections.abc import Mapping
+from hashlib import sha256
 from typing import Any
 
 from pydantic import BaseModel
 
+from checkrail.trace.canonical import canonical
 from checkrail.trace.messages import read_reply, read_usage
 from checkrail.trace.values import snapshot
+
+_REPLIES_KEPT = 256
+
+
+class Replies:
+    """The replies with tool calls that a session has been seen to get, lately.
+
+    Some endpoints reuse every id, so only having seen it arrive tells a new reply from an old one.
+    """
+
+    __slots__ = ("_received",)
+
+    def __init__(self) -> None:
+        # By the digest of their calls: the latest reply's id, and how often each id has come.
+        self._received: dict[str, tuple[str, Counter[str]]] = {}
+
+    def note(self, reply: Mapping[str, Any]) -> None:
+        if not reply.get("tool_calls"):
+            return
+        digest, id = _digest(reply), str(reply.get("response_id") or "")
+        _, times = self._received.pop(digest, ("", Counter()))
+        times[id] += 1
+        self._received[digest] = id, times
+        for oldest in list(self._received)[:-_REPLIES_KEPT]:
+            self._received.pop(oldest, None)
+
+    def identify(self, reply: Mapping[str, Any]) -> tuple[str, bool]:
+        """A name for the reply, which may be a bare message, and whether it was seen to arrive."""
+        digest = _digest(reply)
+        latest, times = self._received.get(digest, ("", Counter()))
+        id = reply.get("response_id") or latest
+        count = times[id] or times[""]  # an adapter may have recorded it without its id
+        return f"{id}/{digest}/{count or 1}", count > 0
+
+
+def _digest(reply: Mapping[str, Any]) -> str:
+    calls = [[call.get("id"), call["name"], call["args"]] for call in reply["tool_calls"]]
+    return sha256(canonical(snapshot(calls))).hexdigest()
 
 
 def as_json(reply: Any) -> Any:

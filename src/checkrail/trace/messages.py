@@ -26,11 +26,12 @@ class ToolCall(NamedTuple):
 
 
 def read_reply(reply: Any) -> dict[str, Any]:
-    """What a model span records: text and tool_calls, and model and usage where they are given."""
+    """What a model span records: text and tool_calls, and the others where they are given."""
     calls = [{"id": call.id, "name": call.name, "args": call.args} for call in tool_calls(reply)]
     fields = {"text": text_of(reply), "tool_calls": calls}
     known = {
         "model": _text(_get(reply, "model")),
+        "response_id": _text(_get(reply, "id")),
         "usage": read_usage(_get(reply, "usage")),
     }
     return fields | {name: value for name, value in known.items() if value}
@@ -69,6 +70,14 @@ def tool_calls(reply: Any) -> list[ToolCall]:
     return calls
 
 
+def tool_name(definition: Any) -> str | None:
+    """The name in a tool's definition as a request gives it. Some hosted tools have none."""
+    if isinstance(definition, str):
+        return definition
+    holder = _get(definition, "function") or _get(definition, "custom") or definition
+    return _text(_get(holder, "name")) or None
+
+
 def read_arguments(written: Any) -> Any:
     """A call's arguments as a dict, or else as they were written. Models write none as ""."""
     if written is None or (isinstance(written, str) and not written.strip()):
@@ -98,6 +107,11 @@ def read_usage(usage: Any) -> dict[str, int] | None:
     taken, given = taken or 0, given or 0
     if _count(usage, "prompt_tokens") is None:  # gateways give both forms, with these included
         taken += read_apart + written_apart
+    for step in _listed(_get(usage, "iterations")):
+        if _get(step, "type") == "compaction":  # Anthropic leaves these out of its counts too
+            apart = read_usage(step) or {}
+            taken += apart.get("input_tokens", 0)
+            given += apart.get("output_tokens", 0)
     cached = {
         "cache_read_tokens": read_apart
         or _count(details, "cached_tokens")

@@ -1,0 +1,94 @@
+"""Turn the JSON that a model wrote into the arguments that a tool's hints ask for."""
+
+import inspect
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from inspect import Parameter
+from types import SimpleNamespace
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from checkrail.policy.errors import suggest
+from checkrail.runtime.tools import SUBJECT, Binder
+
+_CONFIG = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
+_PROBLEMS_TOLD = 10
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+class Malformed(Exception):
+    """Arguments that the tool can't take. The text tells the model what to change."""
+
+
+def models_parameters(binder: Binder) -> dict[str, Parameter]:
+    """The parameters that the model may name."""
+    named = (p for p in binder.signature.parameters.values() if p.kind not in _VARIADIC)
+    return {p.name: p for p in named if p.name not in binder.left_out}
+
+
+def checked(function: Callable[..., Any], binder: Binder, written: Any) -> dict[str, Any]:
+    """The model's arguments, each as its hint would have it. Raises Malformed."""
+    if not isinstance(written, dict):
+        raise Malformed("its arguments are not a valid JSON object")
+    own, everything = models_parameters(binder), binder.signature.parameters.values()
+    rest = next((p for p in everything if p.kind is Parameter.VAR_KEYWORD), None)
+    required = (name for name, p in own.items() if p.default is Parameter.empty)
+    problems = [f"{name} is missing" for name in required if name not in written]
+    values: dict[str, Any] = {}
+    for name, value in written.items():
+        is_reserved = name in binder.left_out or name == SUBJECT
+        parameter = None if is_reserved else own.get(name, rest)
+        if parameter is None:
+            problems.append(f"there is no argument {name[:100]!r} ({suggest(name, own)})")
+        elif value is None and parameter.default is None:
+            values[name] = None
+        else:
+            try:
+                values[name] = _convert(_adapter(function, parameter.name), value)
+            except ValidationError as error:
+                for each in error.errors(include_input=False)[:_PROBLEMS_TOLD]:
+                    problems.append(
+                        f"{'.'.join(map(str, [name, *each['loc'][1:]]))}: {each['msg']}"
+                    )
+            except Exception as error:  # a validator of the tool's own can raise anything
+                problems.append(f"{name}: {error}")
+        if len(problems) >= _PROBLEMS_TOLD:
+            break
+    if problems:
+        raise Malformed("; ".join(problems))
+    return values
+
+
+def _convert(adapter: TypeAdapter[Any], value: Any) -> Any:
+    (converted,) = adapter.validate_python((value,))
+    if isinstance(converted, Iterator):  # what pydantic makes of Iterable, which no rule could read
+        converted = list(converted)
+    if _counts_a_boolean(value, converted):
+        raise ValueError("Input should be a number, not true or false")
+    return converted
+
+
+def _counts_a_boolean(given: Any, made: Any) -> bool:
+    """pydantic takes true for 1, which as an amount is never what was meant."""
+    if isinstance(given, list) and isinstance(made, list | tuple):
+        return any(map(_counts_a_boolean, given, made))
+    if isinstance(given, dict):
+        fields = made if isinstance(made, Mapping) else getattr(made, "__dict__", {})
+        return any(_counts_a_boolean(item, fields.get(key)) for key, item in given.items())
+    return type(given) is bool and type(made) in (int, float)
+
+
+@lru_cache(maxsize=4096)
+def _adapter(function: Callable[..., Any], name: str) -> TypeAdapter[Any]:
+    """One hint at a time, so that a name which only type checkers see costs only its own check."""
+    hint = inspect.signature(function).parameters[name].annotation
+    holder = SimpleNamespace(__annotations__={name: Any if hint is Parameter.empty else hint})
+    names = getattr(inspect.unwrap(function), "__globals__", {})
+    try:
+        hint = typing.get_type_hints(holder, names, include_extras=True)[name]
+        # In a tuple, because pydantic takes no config for a type that has one of its own.
+        return TypeAdapter(tuple[hint], config=_CONFIG)  # type: ignore[valid-type]
+    except Exception:
+        return TypeAdapter(tuple[Any])
