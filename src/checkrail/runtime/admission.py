@@ -55,7 +55,8 @@ def admit(
         seq = ledger.tick(state, link.root_id, now)
         return Admission(Verdict("allow"), seq, answer_seq=answer_seq, replays=earlier)
     verdict = engine.judge(step, state)
-    admission = Admission(verdict, answer_seq=answer_seq)
+    admission = Admission(verdict)
+    admission.answer_seq = answer_seq
     if verdict.decision == "allow" or link.services.shadow:
         admission.holds = engine.start(step, verdict, state)
         admission.seq = ledger.tick(state, link.root_id, now)

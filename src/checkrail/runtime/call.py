@@ -11,7 +11,7 @@ from checkrail.policy.steps import Holds
 from checkrail.runtime import asking, recovery, requests, upkeep
 from checkrail.runtime.admission import Admission, Answered, admit, ask_ahead
 from checkrail.runtime.denials import AlreadyRan, Approval, Denied
-from checkrail.runtime.foreign import is_pause
+from checkrail.runtime.foreign import PLAIN, is_pause
 from checkrail.runtime.frames import FRAME, Frame
 from checkrail.runtime.link import Link
 from checkrail.runtime.recording import Recording
@@ -341,7 +341,7 @@ class Call:
 
         For a model call, `reply` gives provider, model, usage, text and tool_calls.
         """
-        if is_pause(result):
+        if type(result) not in PLAIN and is_pause(result):
             self._end("paused")
         else:
             self._end("ok", result, None, reply)

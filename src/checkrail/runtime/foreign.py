@@ -3,6 +3,9 @@
 from functools import lru_cache
 from typing import Annotated, Any, get_args, get_origin
 
+# No framework's, so the usual call need look no further.
+PLAIN = frozenset({str, int, float, bool, type(None), list, dict})
+
 _CONTEXTS = {
     ("agents", "RunContextWrapper"),
     ("fastmcp", "Context"),

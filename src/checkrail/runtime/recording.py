@@ -9,9 +9,9 @@ from checkrail.policy.steps import Step, Verdict
 from checkrail.runtime.ids import new_span_id
 from checkrail.runtime.link import Link, Opening
 from checkrail.runtime.tools import SUBJECT, Tool
-from checkrail.trace.canonical import args_hash
+from checkrail.trace.canonical import canonical, hash_of
 from checkrail.trace.capture import is_cut
-from checkrail.trace.cutting import Paths, cut, cut_args
+from checkrail.trace.cutting import MAX_BYTES, Paths, cut, cut_args
 from checkrail.trace.patterns import credentials_in
 from checkrail.trace.span import FORMAT_VERSION
 from checkrail.trace.values import snapshot, snapshot_args
@@ -34,11 +34,13 @@ class Recording:
         if write and tool.binder and tool.binder.lacks_subject:
             unreadable.append(SUBJECT)
         redacted = services.redactor.redact_args(args, tool.redact)
-        self.known = [args[name] for name in tool.redact if args.get(name) is not None]
-        if redacted is not args:  # an error may echo a credential without its key name
+        self.known = []
+        if redacted is not args:  # a result or an error may echo these, with no key name
+            self.known = [args[name] for name in tool.redact if args.get(name) is not None]
             self.known += credentials_in(args)
+        text = canonical(redacted)
         self.step = step = Step(
-            new_span_id(), tool.type, tool.name, args, args_hash(redacted), write,
+            new_span_id(), tool.type, tool.name, args, hash_of(text), write,
             None, link.context, link.actor, unreadable,
         )  # fmt: skip
         self.plan = self.engine.plan(step)
@@ -59,7 +61,7 @@ class Recording:
             "status": "started",
             "decision": "allow",
             "rules": [],
-            "args": cut_args(redacted, self.plan.args_read),
+            "args": cut_args(redacted, self.plan.args_read) if len(text) > MAX_BYTES else redacted,
             "args_hash": step.args_hash,
         }
         if tool.type == "user":  # a replay gives the agent these again
@@ -160,7 +162,7 @@ class Recording:
     def emit(self, status: str, now: float) -> None:
         span, started = self.span, self.step.at
         span["status"] = status
-        span["latency_ms"] = 0.0 if started is None else round((now - started) * 1000, 3)
+        span["latency_ms"] = 0.0 if started is None else round((now - started) * 1e6) / 1000
         tracer = self.link.services.tracer
         tracer.emit(span)
         if not self.link.depth:

@@ -8,7 +8,7 @@ from checkrail.policy.paths import MISSING
 from checkrail.policy.steps import WITHDRAWN, Ending, Holds, State, StoreError
 from checkrail.runtime import ledger
 from checkrail.runtime.admission import is_tracked
-from checkrail.runtime.foreign import failure_text
+from checkrail.runtime.foreign import PLAIN, failure_text
 from checkrail.runtime.recording import Recording
 from checkrail.runtime.replies import reply_fields
 from checkrail.stores.base import Unconfirmed
@@ -28,7 +28,7 @@ def read_ending(
     reply: Mapping[str, Any] | None,
 ) -> Ending:
     """Put the outcome into the span, and say it in the engine's terms."""
-    ending = Ending(status, at=call.link.services.clock())
+    ending = Ending(status, MISSING, call.link.services.clock())
     try:
         if call.step.type == "model":
             if reply is None and result is not MISSING:
@@ -39,7 +39,7 @@ def read_ending(
         if error is not None:
             call.note_error(error)
         if result is not MISSING:
-            failure = failure_text(result)
+            failure = None if type(result) in PLAIN else failure_text(result)
             ending.raw_result = snapshot(result if failure is None else failure)
             ending.status = call.engine.status_of(call.step, ending.raw_result)[0]
             if failure is not None and ending.status == "ok":

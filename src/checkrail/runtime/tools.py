@@ -9,13 +9,12 @@ from inspect import Parameter
 from typing import Any, Final
 
 from checkrail.policy.errors import suggest
-from checkrail.runtime.foreign import is_context, marks_context
+from checkrail.runtime.foreign import PLAIN, is_context, marks_context
 
 # The argument under which a method's `subject` stands.
 SUBJECT: Final = "self"
 NOT_GIVEN: Final[Any] = object()
 
-_PLAIN = frozenset({str, int, float, bool, type(None), list, dict})
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
@@ -71,7 +70,7 @@ class Binder:
         receiver = named[self.receiver] if self.receiver else self._bound_to
         for name in self.left_out:
             named.pop(name, None)
-        if not _PLAIN.issuperset(map(type, named.values())):
+        if not PLAIN.issuperset(map(type, named.values())):
             named = {name: v for name, v in named.items() if not is_context(v)}
         if self._subject:
             named[SUBJECT] = self._subject(receiver)
@@ -81,7 +80,10 @@ class Binder:
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> dict[str, Any] | None:
         """The usual call, several times faster than `Signature.bind`. None for any other."""
-        given = dict(zip(self._positional, args, strict=False), **kwargs)
+        given = dict(zip(self._positional, args))  # noqa: B905 (lengths are compared below)
+        if not kwargs and len(args) == len(given) == len(self._defaults):
+            return given
+        given |= kwargs
         named = self._defaults | given
         fits = len(given) == len(args) + len(kwargs) and len(named) == len(self._defaults)
         return named if fits and self._required <= given.keys() else None

@@ -14,6 +14,7 @@ from typing import Any
 
 from checkrail.runtime.call import Call, earlier_result
 from checkrail.runtime.denials import AlreadyRan
+from checkrail.runtime.foreign import PLAIN
 from checkrail.runtime.frames import FRAME, current_frame
 from checkrail.runtime.ids import new_trace_id
 from checkrail.runtime.link import Link, Opening
@@ -25,7 +26,6 @@ MAX_ITEMS = 1000
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-_PLAIN = frozenset({str, dict, list, int, float, bool, type(None)})
 
 
 def whereabouts(services: Services) -> tuple[Link, str]:
@@ -127,7 +127,7 @@ def _wrap_function(guarded: _Guarded) -> Callable[..., Any]:
             raise
         finally:
             FRAME.reset(token)
-        if type(result) in _PLAIN:
+        if type(result) in PLAIN:
             call.succeed(result)
             return result
         return _follow(call, result)

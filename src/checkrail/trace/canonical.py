@@ -10,6 +10,7 @@ import orjson
 
 MAX_JSON_DEPTH = 255
 
+_SPELT_ALIKE = frozenset({str, int, bool, type(None)})
 _EXACT_INTEGERS = 2.0**53
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"000000000")
 _LONG_NUMBER = b"0" * 19
@@ -25,7 +26,11 @@ def canonical(value: Any) -> bytes:
 
 
 def args_hash(redacted_args: dict[str, Any]) -> str:
-    return "sha256:" + sha256(canonical(redacted_args)).hexdigest()
+    return hash_of(canonical(redacted_args))
+
+
+def hash_of(data: bytes) -> str:
+    return "sha256:" + sha256(data).hexdigest()
 
 
 def dump_json(value: Any) -> bytes:
@@ -96,7 +101,7 @@ def _for_orjson(value: Any) -> Any:
         for key, item in value.items():
             if not key.isascii() and max(key) > "\uffff":
                 raise TypeError("this key sorts differently in UTF-16")
-            same[key] = item if type(item) is str else _for_orjson(item)
+            same[key] = item if type(item) in _SPELT_ALIKE else _for_orjson(item)
         return same
     if kind is float:
         if value.is_integer():
@@ -106,7 +111,7 @@ def _for_orjson(value: Any) -> Any:
             return value
         return orjson.Fragment(_spell_float(value))
     if kind is list:
-        return [item if type(item) is str else _for_orjson(item) for item in value]
+        return [item if type(item) in _SPELT_ALIKE else _for_orjson(item) for item in value]
     return value
 
 

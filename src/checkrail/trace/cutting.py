@@ -1,10 +1,9 @@
 """Cut a large redacted value down to a preview, keeping the fields that rules read."""
 
 from collections.abc import Collection
-from hashlib import sha256
 from typing import Any
 
-from checkrail.trace.canonical import dump_json, parse_json
+from checkrail.trace.canonical import dump_json, hash_of, parse_json
 from checkrail.trace.tokens import TOKEN
 from checkrail.trace.values import CUT, escape, snapshot, untag
 
@@ -29,7 +28,7 @@ def cut(value: Any, keep: Paths = ()) -> Any:
         return value
     if len(data) <= MAX_BYTES or any(not path or path[0] == "*" for path in keep):
         return value
-    note = {"size": len(data), "digest": "sha256:" + sha256(data).hexdigest()}
+    note = {"size": len(data), "digest": hash_of(data)}
     note["preview"] = _preview(data)
     if type(value) is str:
         note["text"] = True

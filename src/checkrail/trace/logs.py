@@ -1,14 +1,19 @@
 """Our own log lines, handed to the standard logger "checkrail". Pass only redacted values."""
 
-import logging
-
-import structlog
-from structlog.typing import EventDict, WrappedLogger
+from typing import Any
 
 
-def _render(_: WrappedLogger, __: str, event: EventDict) -> str:
-    return " ".join([event.pop("event"), *(f"{key}={value!r}" for key, value in event.items())])
+class _Log:
+    def warning(self, event: str, **fields: Any) -> None:
+        self._say("warning", event, fields)
+
+    def error(self, event: str, **fields: Any) -> None:
+        self._say("error", event, fields)
+
+    def _say(self, level: str, event: str, fields: dict[str, Any]) -> None:
+        from checkrail.trace.loggers import messages
+
+        getattr(messages, level)(event, **fields)
 
 
-# Built directly, so that the host's structlog.configure() has no say in it.
-log = structlog.stdlib.BoundLogger(logging.getLogger("checkrail"), [_render], {})
+log = _Log()

@@ -7,10 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Protocol
 
-from structlog import BoundLoggerBase
-from structlog.typing import EventDict, WrappedLogger
-
-from checkrail.trace.canonical import dump_json, parse_json
+from checkrail.trace.canonical import parse_json
 from checkrail.trace.errors import InputError, TraceError
 from checkrail.trace.logs import log
 from checkrail.trace.sampling import Sampler, is_notable
@@ -28,18 +25,6 @@ class Sink(Protocol):
     """
 
     def emit(self, span: dict[str, Any], /) -> None: ...
-
-
-def _render(_: WrappedLogger, __: str, event: EventDict) -> bytes:
-    return dump_json(event["span"])
-
-
-class _SpanLogger(BoundLoggerBase):
-    def add(self, span: dict[str, Any]) -> None:
-        self._proxy_to_logger("add", span=span)
-
-    def add_now(self, span: dict[str, Any]) -> None:
-        self._proxy_to_logger("add_now", span=span)
 
 
 class _Sinks:
@@ -84,10 +69,12 @@ class Tracer:
         if not isinstance(max_file_bytes, int) or max_file_bytes < 1:
             raise InputError(f"max_file_bytes must be a positive integer, not {max_file_bytes!r}")
         self.folder = None if folder is None else Path(folder).expanduser().absolute()
-        self._writer = self._lines = None
+        self._writer = None
         if self.folder is not None:
+            from checkrail.trace.loggers import SpanLogger
+
             self._writer = Writer(self.folder, key, fsync=fsync, max_file_bytes=max_file_bytes)
-            self._lines = _SpanLogger(self._writer, [_render], {})
+            self._line = SpanLogger(self._writer).line
         self._sinks = _Sinks(sinks) if sinks else None
         self._sampler = Sampler(sample) if sample < 1 else None
         # Runs when the tracer is closed or collected, or the interpreter exits.
@@ -100,8 +87,8 @@ class Tracer:
             span.setdefault("v", FORMAT_VERSION)
             if self._sampler and not self._sampled(self._sampler, span):
                 return
-            if self._lines and self._writer:
-                self._lines.add(span)
+            if self._writer:
+                self._writer.add(self._line(span))
                 if is_notable(span):
                     self._writer.flush()
         except Exception as error:
@@ -115,8 +102,8 @@ class Tracer:
             span.setdefault("v", FORMAT_VERSION)
             if self._sampler:
                 self._sampled(self._sampler, span)
-            if self._lines:
-                self._lines.add_now(span)
+            if self._writer:
+                self._writer.add_now(self._line(span))
         except TraceError:
             raise
         except Exception as error:

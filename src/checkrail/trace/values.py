@@ -98,7 +98,7 @@ def snapshot_args(args: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         kind = type(value)
         if not (
             kind is str
-            or (kind is int and -_BIG < value < _BIG)
+            or (kind is int and abs(value) < _BIG)
             or (kind is float and math.isfinite(value))
             or value is None
             or kind is bool

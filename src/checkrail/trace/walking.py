@@ -79,7 +79,10 @@ class Walk:
             return self._dict_and_keys(value, level)
         copy = value
         for key, item in value.items():
-            if type(item) is str and len(item) < SHORT and is_plain(item):
+            if type(item) is str:
+                if len(item) < SHORT and is_plain(item):
+                    continue
+            elif type(item) in (int, float) and abs(item) < _SHORTEST_NUMBER:
                 continue
             if (changed := self.value(item, None, level)) is not item:
                 if copy is value:
