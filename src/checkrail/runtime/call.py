@@ -82,6 +82,10 @@ class Call:
     def args_hash(self) -> str | None:
         return self._recording.step.args_hash
 
+    @property
+    def is_running(self) -> bool:
+        return bool(self._running)
+
     def continues_as(self, inner: "Call") -> bool:
         """Whether a decorated function's call is this admitted one, arriving at its body."""
         mine, theirs = self._recording.step, inner._recording.step
@@ -174,7 +178,7 @@ class Call:
         services, off_loop = self._services, self._services.off_loop
         if services.wait:
             self._wait_until = asking.waiting_deadline(services, is_async=True)
-        request = await off_loop(partial(self._attempt, None), undo=self._withdraw)
+        request = await off_loop(partial(self._attempt, None), undo=self.withdraw)
         while request is not None:
             answered = None
             try:
@@ -185,7 +189,7 @@ class Call:
                     answered = self._read_reply(request, reply)
             except BaseException as error:
                 await off_loop(partial(self._give_up, request, error))
-            request = await off_loop(partial(self._attempt, answered), undo=self._withdraw)
+            request = await off_loop(partial(self._attempt, answered), undo=self.withdraw)
 
     def _attempt(self, answered: Answered | None) -> dict[str, Any] | None:
         """Try to admit the call. Return a request to put to the approver, or None if it may run."""
@@ -264,10 +268,10 @@ class Call:
                 return
             reason = f"a write can't run unless it is recorded first, and {error}"
             self._recording.note_fault("trace_unavailable", reason)
-            self._withdraw()
+            self.withdraw()
             self._raise(own_denial(self._recording, "trace_unavailable", reason))
 
-    def _withdraw(self) -> None:
+    def withdraw(self) -> None:
         """Give back all that an admitted call reserved: its body will not run."""
         self._end("blocked")
 

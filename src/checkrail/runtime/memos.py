@@ -4,6 +4,8 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import Any
 
+from checkrail.runtime.replies import Replies
+
 _RESULTS_KEPT = 64
 
 
@@ -19,6 +21,7 @@ class Memo:
     # `(call id, tool)` of the calls that the latest model reply asked for and nobody has made.
     asked: list[tuple[str | None, str]] = field(default_factory=list)
     asked_by: str | None = None
+    replies: Replies = field(default_factory=Replies)
     # For a framework's replay, by span id.
     results: dict[str, Any] = field(default_factory=dict)
     # Where an async approver runs when a sync tool in a worker thread needs it.

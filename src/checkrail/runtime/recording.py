@@ -149,6 +149,7 @@ class Recording:
             for id, name, args in asked
         ]
         memo = self.link.memo
+        memo.replies.note(reply)
         memo.asked_by, memo.asked = self.step.id, [(id, name) for id, name, _ in asked]
 
     def stand_alone(self) -> None:

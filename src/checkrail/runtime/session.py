@@ -24,6 +24,7 @@ from checkrail.runtime.tools import Tool
 from checkrail.stores.base import REQUEST
 from checkrail.trace.errors import InputError
 from checkrail.trace.logs import log
+from checkrail.trace.messages import tool_name
 from checkrail.trace.span import SpanType, span_type
 from checkrail.trace.values import snapshot
 
@@ -252,8 +253,18 @@ class Session:
             return self._link.transact(now, read)
         return []  # shadow mode carries on without its store
 
-    def allowed_tools(self, names: Iterable[str] | None = None) -> list[str]:
-        """The tools for which some call could be allowed or approved now. Default: the guard's."""
+    def allowed_tools(self, tools: Iterable[Any] | None = None) -> list[Any]:
+        """Of these names or providers' tool definitions, those that could run or be approved now.
+
+        The default is the names of the guard's tools.
+        """
+        if tools is None:
+            return self._allowed_names(None)
+        named = [(tool_name(tool), tool) for tool in tools]
+        allowed = {None, *self._allowed_names(name for name, _ in named if name)}
+        return [tool for name, tool in named if name in allowed]
+
+    def _allowed_names(self, names: Iterable[str] | None) -> list[str]:
         services, link = self._services, self._link
         if names is None:
             names = [name for name, tool in list(services.tools.items()) if tool.type != "model"]
@@ -278,17 +289,33 @@ class Session:
                 return link.transact(now, select)
         return [tool.name for tool in tools]
 
-    def run_tools(self, reply: Any) -> list[dict[str, Any]]:
-        """Run a model reply's tool calls, and return the provider's tool-result messages."""
+    def run_tools(
+        self,
+        reply: Any,
+        *,
+        tools: Iterable[Callable[..., Any]] | None = None,
+        injected: Mapping[str, Any] | None = None,
+    ) -> list[dict[str, Any]]:
+        """Run a model reply's tool calls, and return the provider's tool-result messages.
+
+        `tools` are the guarded functions and bound methods that the model may call (default: the
+        guard's), and `injected` gives their injected parameters.
+        """
         from checkrail.runtime.dispatch import run_tools
 
-        return run_tools(self, self._services, reply)
+        return run_tools(self, self._services, reply, tools, injected)
 
-    async def arun_tools(self, reply: Any) -> list[dict[str, Any]]:
+    async def arun_tools(
+        self,
+        reply: Any,
+        *,
+        tools: Iterable[Callable[..., Any]] | None = None,
+        injected: Mapping[str, Any] | None = None,
+    ) -> list[dict[str, Any]]:
         """Like `run_tools`, for async code."""
         from checkrail.runtime.dispatch import arun_tools
 
-        return await arun_tools(self, self._services, reply)
+        return await arun_tools(self, self._services, reply, tools, injected)
 
     def call(
         self,
