@@ -66,6 +66,10 @@ async def arun_tools(
         except Exception as error:
             answers[place] = dispatch.explain(job, error)
 
+    def withdraw() -> None:
+        for job in waiting.values():
+            job.call.withdraw()
+
     try:
         for place, job in enumerate(dispatch.jobs()):
             try:
@@ -81,7 +85,7 @@ async def arun_tools(
                 raise raised
     finally:
         if waiting:
-            await services.off_loop(lambda: [job.call.withdraw() for job in waiting.values()])
+            await services.off_loop(withdraw)
     return dispatch.messages([answers[place] for place in sorted(answers)])
 
 
@@ -164,7 +168,7 @@ class _Dispatch:
         if asked.name not in self._offered:
             # It may be a misspelling of any tool, so whatever any of them hides stays hidden.
             hidden = {name for tool in self._services.tools.values() for name in tool.redact}
-            reason = f"there is no such tool; {suggest(asked.name, self._offered)}"
+            reason = f"there is no such tool ({suggest(asked.name, self._offered)})"
             return self._refusal(asked, Tool(asked.name, redact=(*hidden,)), "unknown_tool", reason)
         tool, receiver = self._offered[asked.name]
         binder = tool.binder

@@ -73,5 +73,8 @@ def reply_fields(result: Any) -> dict[str, Any]:
 
 
 def _usage_in(reply: Any) -> dict[str, int] | None:
-    usage = reply.get("usage") if isinstance(reply, dict) else getattr(reply, "usage", None)
+    if isinstance(reply, dict):
+        usage = reply.get("usage") or reply.get("usage_metadata")  # the latter is LangChain's
+    else:
+        usage = getattr(reply, "usage", None)
     return read_usage(snapshot(usage))

@@ -140,7 +140,7 @@ def _parts(reply: Any) -> Iterator[str | dict[str, Any]]:
         elif isinstance(reply.get("output"), list) and "call_id" not in reply:
             yield from _parts(reply["output"])
         else:
-            if reply.get("type") in (None, "message"):
+            if reply.get("type") in (None, "message", "ai"):  # the last is LangChain's
                 yield from _parts(reply.get("content"))
             yield reply
 
@@ -148,7 +148,9 @@ def _parts(reply: Any) -> Iterator[str | dict[str, Any]]:
 def _chat_call(entry: Any) -> ToolCall:
     if isinstance(_get(entry, "custom"), dict):
         return _custom_call(entry.get("id"), entry["custom"], "chat")
-    return _call(_get(entry, "id"), _get(entry, "function") or entry, "arguments", "chat")
+    holder = _get(entry, "function") or entry
+    field = "arguments" if _get(holder, "args") is None else "args"  # as LangChain has it
+    return _call(_get(entry, "id"), holder, field, "chat")
 
 
 def _call(id: Any, holder: Any, field: str, api: Api) -> ToolCall:

@@ -57,7 +57,7 @@ def chat_events(body, with_usage):
 def responses_body(calls=(LOOKUP,), text=TEXT, id="reply_1"):
     done = {"status": "completed"}
     part = {"type": "output_text", "text": text, "annotations": []}
-    output = [{"type": "message", "id": "msg_1", "role": "assistant", "content": [part]} | done]
+    output = [{"type": "message", "id": f"m{id}", "role": "assistant", "content": [part]} | done]
     for call_id, name, args in calls:
         call = {"call_id": call_id, "name": name, "arguments": written(args)}
         output.append({"type": "function_call", "id": f"fc_{call_id}"} | call | done)
