@@ -1,0 +1,1 @@
+"""Case files: failures found once, kept as tests."""

@@ -1,0 +1,1 @@
+"""Run an agent again, with each tool's result pinned from a recording."""
