@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: test lint demo
+.PHONY: test lint demo bench
 
 test: .venv/installed
 	.venv/bin/python -m pytest -n auto
@@ -13,8 +13,14 @@ lint: .venv/installed
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/refund_agent $(ARGS)
 
+bench: .venv-bench/installed
+	for script in $(or $(ONLY),tests/bench/bench_*.py); do \
+		echo "== $$script"; PYTHONPATH=. .venv-bench/bin/python $$script || exit; \
+	done
+
 .venv/installed: EXTRAS = dev
 .venv-demo/installed: EXTRAS = openai
+.venv-bench/installed: EXTRAS = bench
 
 %/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $*

@@ -64,8 +64,16 @@ def is_pause(value: object) -> bool:
     return not _lineage(kind).isdisjoint(_PAUSES)
 
 
+class FailureText(str):
+    """In a replay, the text of a result that a framework had marked as an error."""
+
+    is_error = True
+
+
 def failure_text(result: Any) -> str | None:
     """The text of a result that its framework marks as an error. None for any other result."""
+    if isinstance(result, FailureText):
+        return str(result)
     kind: Any = type(result)
     lineage = _lineage(kind)
     if ("langchain_core", "ToolMessage") in lineage and result.status == "error":

@@ -1,0 +1,59 @@
+"""What a guarded call costs, beside a tracing span and another guard library."""
+
+import asyncio
+import os
+import tempfile
+import warnings
+from pathlib import Path
+
+from paired import Rounds, report
+from peers import edictum_runner, otel_runner
+from workload import Agent
+
+from checkrail import PolicyWarning
+
+PARAGRAPH = "The parcel for order W2378156 left on 2024-05-14, and its 3 items cost 41.50 in all.\n"
+
+
+def text_of(size):
+    return (PARAGRAPH * (size // len(PARAGRAPH) + 1))[:size]
+
+
+def main(folder):
+    loop = asyncio.new_event_loop()
+    agent = Agent(folder / "plain")
+    others = [{"id": f"r{n}", "kind": "limit", "tools": f"tool_{n}", "max": 1} for n in range(500)]
+    crowded = Agent(folder / "crowded", others)
+    not_asked = {"id": "write_approval", "kind": "approval", "tools": "delete_user"}
+    writer = Agent(folder / "writes", [not_asked], write=True)
+    contenders = {
+        "OpenTelemetry span": (otel_runner(), 500),
+        "checkrail": (agent.runner(agent.open()), 500),
+        "checkrail, async": (agent.async_runner(agent.open("async"), loop), 500),
+        "checkrail, 500 more rules": (crowded.runner(crowded.open()), 500),
+        "checkrail, a write": (writer.runner(writer.open()), 200),
+        "checkrail, 100 KB argument": (agent.runner(agent.open("100k"), text_of(100_000)), 10),
+        "checkrail, 1 MB argument": (agent.runner(agent.open("1m"), text_of(1_000_000)), 2),
+        "edictum": (edictum_runner(folder / "edictum.jsonl", loop), 30),
+    }
+    rounds = Rounds(contenders, rounds=60)
+    for name in contenders:
+        report(f"{name}, CPU microseconds", rounds.median(name))
+    for name, to, target in [
+        ("checkrail", "OpenTelemetry span", 1.5),
+        ("checkrail, async", "OpenTelemetry span", 1.5),
+        ("checkrail, a write", "OpenTelemetry span", None),
+        ("checkrail", "edictum", 0.1),
+        ("checkrail, async", "edictum", 0.1),
+        ("checkrail, 500 more rules", "checkrail", 1.2),
+        ("checkrail, 100 KB argument", "OpenTelemetry span", 50),
+        ("checkrail, 1 MB argument", "checkrail, 100 KB argument", 12),
+    ]:
+        report(f"{name} / {to}", rounds.ratio(name, to), target)
+
+
+if __name__ == "__main__":
+    os.environ["CHECKRAIL_KEY"] = "a key for benchmarks"
+    warnings.simplefilter("ignore", PolicyWarning)  # the 500 rules name tools that don't exist
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
