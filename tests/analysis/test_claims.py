@@ -42,6 +42,10 @@ HOLDING = {
         rule("forbid", when={"args.note": {"matches": r"^[A-Z]{2}\d+$"}}),
     ),
     "a limit per order": (ONCE, rule("limit", max=1, per="args.order_id")),
+    "a high limit": (
+        ONCE | {"more_than": 50},
+        rule("limit", max=50, per="args.order_id"),
+    ),
     "a machine per order": (ONCE, machine()),
     "a requirement": (CHECKED, rule("require", after="check")),
     "a requirement on the same thing": (
@@ -192,6 +196,11 @@ BROKEN = {
         ],
         [OK] * 3,
     ),
+    "by a large amount that a limit counts, and a small one that it does not": (
+        {"never": "refund", "sum": "args.amount", "more_than": 100},
+        [rule("limit", sum="args.amount", max=100, when={"args.amount": {"gte": 20}})],
+        [OK] * 2,
+    ),
     "by small amounts": (
         {"never": "refund", "when": OVER_50, "more_than": 3},
         [rule("limit", sum="args.amount", max=500)],
@@ -244,9 +253,17 @@ def test_a_broken_claim_gives_the_shortest_sequence_and_it_runs_live(claim, rule
     result = result_of(policy)
     assert result.status == "broken"
     assert sorted(calls_in(result.sequence)) == sorted(calls)
-    assert "no shorter one" in result.summary
+    # The values tried for the items of a sum are a guess, and the summary must allow for that.
+    assert ("a shorter one may exist" if "*" in str(claim) else "no shorter one") in result.summary
     asked = run_live(policy, result.sequence)
     assert bool(asked) == (claim.get("without") != "$approval")
+
+
+def test_a_sequence_has_the_arguments_that_rules_which_refuse_nothing_read():
+    policy = policy_of(CHECKED, rule("approval", id="write_approval", when=OVER_50))
+    sequence = result_of(policy).sequence
+    assert sequence.spans[-1]["args"]["amount"] <= 50
+    assert run_live(policy, sequence) == []
 
 
 def test_a_race_breaks_what_holds_of_calls_made_one_at_a_time():
@@ -315,6 +332,11 @@ def test_a_possible_claim_is_borne_out_by_a_run():
     assert result.status == "holds"
     assert sorted(calls_in(result.sequence)) == [CHECK, LOOK, OK]
     run_live(policy, result.sequence)
+
+
+def test_a_possible_claim_about_a_misspelt_tool_names_the_nearest():
+    result = result_of(policy_of({"possible": "refnd"}, rule("forbid")))
+    assert result.caveats == ["no rule names 'refnd'; did you mean 'refund'?"]
 
 
 def test_a_possible_claim_is_broken_by_rules_that_wait_for_each_other():

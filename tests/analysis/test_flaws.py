@@ -20,6 +20,7 @@ SOUND = {
     "a tool that is forbidden on purpose": [rule("forbid")],
     "an allow list": [{"id": "only", "kind": "allow_only", "allow": ["a", "b_*"]}],
     "a machine": [machine()],
+    "a machine over a glob": [machine(tools="refund*")],
     "a high limit": [rule("limit", max=150)],
     "a budget that takes many small calls": [
         rule("limit", sum="args.amount", max=1000),

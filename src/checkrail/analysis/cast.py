@@ -1,11 +1,14 @@
 """The tools that a policy speaks of, and the part that each plays in a rule."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from checkrail.policy.claims import Claim
 from checkrail.policy.model import Policy
 from checkrail.policy.rules.base import Rule
+from checkrail.policy.rules.grounded import Grounded
 from checkrail.policy.rules.no_blind_retry import NoBlindRetry
 from checkrail.policy.rules.repeat import Repeat
 from checkrail.policy.rules.require import RecordedStep, Require
@@ -39,7 +42,7 @@ class Cast:
     def __init__(self, policy: Policy, writes: Collection[str] = ()) -> None:
         self._groups = policy.groups
         self._covered: dict[tuple[str, ...], list[Tool]] = {}
-        stated = [*policy.stated_rules, *policy.claims]
+        stated: list[Rule | Claim] = [*policy.stated_rules, *policy.claims]
         patterns = [name for each in stated for _, name in each.named_tools()]
         patterns += [name for members in policy.groups.values() for name in listed(members)]
         # How the policy spells each tool. A glob gets one made-up tool that it matches.
@@ -50,6 +53,7 @@ class Cast:
         self.named = [Tool(name, "tool", is_write.covers(name)) for name in self.spelling]
         others = [tool._replace(write=tool.write or is_write.covers(tool.name)) for tool in OTHERS]
         self.tools = [*self.named, *others, FINAL, MODEL]
+        self._judges = Counter(tool for rule in policy.stated_rules for tool in self.judged(rule))
         earlier = [getattr(each, key, None) for each in stated for key in ("after", "without")]
         # Steps that the policy names by their type, which no list of tools need cover.
         self._steps = list(self.tools)
@@ -84,14 +88,24 @@ class Cast:
         type, name = span_type(rule.after.type), rule.after.name
         return [step for step in self._steps if step.type == type and name in (None, step.name)]
 
-    def involved(self, tools: Iterable[Tool], rules: Collection[Rule]) -> list[Tool]:
-        """These tools, those that the rules make them wait for, and so on."""
-        found = list(dict.fromkeys(tools))
-        for tool in found:
-            for rule in rules:
-                if tool in self.judged(rule):
-                    found += [other for other in self.enablers(rule) if other not in found]
-        return found
+    def freest_first(self, tools: Iterable[Tool]) -> list[Tool]:
+        """In the order of how many of the policy's rules could refuse them."""
+        return sorted(tools, key=self._judges.__getitem__)
+
+    def role(self, tool: Tool, rule: Rule) -> object:
+        """Tools with the same role in a rule are all one to it."""
+        is_judged = tool in self.judged(rule)
+        by_name = is_about_identical_calls(rule) or "tool" in listed(getattr(rule, "per", None))
+        if is_judged and by_name:
+            return tool
+        lists: list[list[Tool]]
+        if isinstance(rule, Require):
+            lists = [self.earlier(each) for each in (rule, rule.waiver) if each]
+        elif isinstance(rule, Grounded):
+            lists = [self.enablers(rule)]
+        else:
+            lists = [self.covered([name]) for _, name in rule.named_tools()]
+        return is_judged, is_judged and tool.write, *(tool in each for each in lists)
 
 
 def is_about_identical_calls(rule: Rule) -> bool:

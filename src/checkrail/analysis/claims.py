@@ -1,6 +1,7 @@
 """Check one claim."""
 
 from collections.abc import Callable, Iterator
+from difflib import get_close_matches
 
 from checkrail.analysis.cast import Cast
 from checkrail.analysis.goals import Calls, Goal
@@ -9,6 +10,7 @@ from checkrail.analysis.replay import Replayed
 from checkrail.analysis.report import ClaimResult, counted
 from checkrail.policy.claims import Claim
 from checkrail.policy.model import Policy
+from checkrail.policy.selectors import listed
 
 Inquirer = Callable[[Goal], Inquiry]
 
@@ -19,7 +21,7 @@ def check_claim(policy: Policy, claim: Claim, inquire: Inquirer) -> ClaimResult:
         answer = inquire(goal).answer(shortest=bool(claim.never), expects_a_run=not claim.never)
         if answer.found and claim.possible:
             summary = f"a sequence of {counted(answer.found.sequence.calls, 'call')} does it"
-            caveats = [f"custom rule {id!r} may refuse it" for id in answer.found.assumed]
+            caveats = _assumptions(answer.found) + list(_misspellings(policy, claim))
             return ClaimResult(claim.id, "holds", summary, answer.found.sequence, caveats=caveats)
         answers.append(answer)
     breaks = [answer.found for answer in answers if answer.found]
@@ -56,8 +58,21 @@ def _broken(claim: Claim, found: Replayed, answers: list[Answer]) -> ClaimResult
     )
     summary = f"this sequence of {counted(calls, 'call')} breaks it"
     summary += ", and no shorter one does" if is_shortest else "; a shorter one may exist"
-    caveats = [f"custom rule {id!r} may refuse it" for id in found.assumed]
-    return ClaimResult(claim.id, "broken", summary, found.sequence, caveats=caveats)
+    return ClaimResult(claim.id, "broken", summary, found.sequence, caveats=_assumptions(found))
+
+
+def _assumptions(found: Replayed) -> list[str]:
+    return [f"custom rule {id!r} may refuse it" for id in found.assumed]
+
+
+def _misspellings(policy: Policy, claim: Claim) -> Iterator[str]:
+    """No rule stands in the way of a misspelt tool, so it is always possible."""
+    known = [name for rule in policy.stated_rules for _, name in rule.named_tools()]
+    known += [name for members in policy.groups.values() for name in listed(members)]
+    for name in claim.tools:
+        near = get_close_matches(name, known, n=1, cutoff=0.85)
+        if near and name not in known:
+            yield f"no rule names {name!r}; did you mean {near[0]!r}?"
 
 
 def _without_a_run(claim: Claim, answers: list[Answer]) -> ClaimResult:

@@ -9,7 +9,10 @@ from checkrail.analysis.cast import FINAL, Cast, Tool
 from checkrail.policy.conditions import Comparison, Condition
 from checkrail.policy.fields import WHERE_ROOTS, argument_path
 from checkrail.policy.paths import Path
+from checkrail.policy.rules.allow_only import AllowOnly
+from checkrail.policy.rules.approval import RequireApproval
 from checkrail.policy.rules.base import Rule
+from checkrail.policy.rules.forbid import Forbid
 from checkrail.policy.rules.grounded import Grounded
 from checkrail.policy.rules.limit import Limit
 from checkrail.policy.rules.machine import Machine
@@ -47,6 +50,8 @@ class Demands:
     wishes: list[Demand] = field(default_factory=list)
     # Paths whose values tell one order, customer or the like from another.
     subjects: list[tuple[Tool, Path]] = field(default_factory=list)
+    # For each rule or goal that keeps state, the subjects by which it keeps all of it apart.
+    divisions: list[list[tuple[Tool, Path]]] = field(default_factory=list)
     # Paths that are added up, each with its bound.
     sums: list[tuple[Tool, Path, int | Decimal]] = field(default_factory=list)
     # Paths whose values must have come from somewhere, with the rule that says so.
@@ -60,7 +65,7 @@ class Demands:
 
     def add(self, rule: Rule, *, firing: bool = False) -> None:
         """Wish for values that get past this rule or, if `firing`, that it objects to."""
-        judged = self._among(self.cast.judged(rule))
+        judged, known = self._among(self.cast.judged(rule)), len(self.subjects)
         for tool in judged:
             self.wish(rule.condition, tool, YES if firing else NO)
             if isinstance(rule, Require):
@@ -77,6 +82,8 @@ class Demands:
                 self._add_sourced(rule, tool)
         if isinstance(rule, Machine):
             self._add_machine(rule, judged)
+        if not isinstance(rule, Forbid | AllowOnly | RequireApproval):
+            self.divisions.append([] if getattr(rule, "waiver", None) else self.subjects[known:])
 
     def add_order(self, rule: Require, tool: Tool, *truths: Truth) -> None:
         self._add_subjects(tool, [own for own, _ in rule.pairs])
@@ -93,6 +100,17 @@ class Demands:
             measure = "sum" if rule.summed.is_plural else None
             self.wish(Comparison(rule.summed, "gte", 0, measure), tool, YES)
             self.wish(Comparison(rule.summed, "lte", bound, measure), tool, YES, NO)
+
+    def straddle(self, tool: Tool, path: Path) -> None:
+        """Wish for both sides of each test of an amount: a larger one may be worth a rule."""
+        tests = [
+            test
+            for wish in self.wishes
+            for test in wish.condition.comparisons()
+            if wish.tool == tool and test.path == path and test.operand != 0
+        ]
+        for test in tests:
+            self.wish(test, tool, YES, NO)
 
     def _add_machine(self, rule: Machine, judged: list[Tool]) -> None:
         callers = list(dict.fromkeys(judged + self._among(self.cast.enablers(rule))))

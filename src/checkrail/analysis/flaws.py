@@ -33,7 +33,10 @@ class FlawFinder:
         self._casts = [self._cast, Cast(policy, unlisted)] if unlisted else [self._cast]
 
     def find(self) -> None:
-        tools = [tool for tool in self._cast.named if not self._is_banned(tool)]
+        cast = self._cast
+        # A glob's made-up tool matters only if the policy names none that the glob matches.
+        tools = [tool for tool in cast.named if len(cast.covered([cast.spelling[tool.name]])) == 1]
+        tools = [tool for tool in tools if not self._is_banned(tool)]
         rules = [rule for rule in self._policy.stated_rules if not isinstance(rule, Custom)]
         states = [(r, state) for r in rules if isinstance(r, Machine) for state in _states(r)]
         for tool in tools:
@@ -42,11 +45,17 @@ class FlawFinder:
             self._check_state(machine, state)
         for rule in rules:
             self._check_rule(rule)
-        self._report.covered.append(
-            f"Whether each of {counted(len(tools), 'tool')} can run, each of "
-            f"{counted(len(states), 'state')} be reached, and each of "
-            f"{counted(len(rules), 'rule')} fire on its own."
-        )
+        asked = [
+            f"{counted(len(things), noun)} {question}"
+            for things, noun, question in (
+                (tools, "tool", "can run"),
+                (states, "state", "can be reached"),
+                (rules, "rule", "can fire alone"),
+            )
+            if things
+        ]
+        if asked:
+            self._report.covered.append(f"Whether {', '.join(asked)}.")
 
     def _is_banned(self, tool: Tool) -> bool:
         """Whether the policy says in so many words that this tool may not run."""
@@ -111,10 +120,9 @@ class FlawFinder:
         self._report.flaws.append(flaw)
 
     def _firings(self, cast: Cast, rule: Rule, rivals: str | None) -> Iterator[Goal]:
-        """One tool at a time, the freest first, since that is quick; then all, as they may add up."""
+        """One tool at a time, since that is quick; then all, as their calls may add up."""
         tools = cast.judged(rule)
-        stated = self._policy.stated_rules
-        for tool in sorted(tools, key=lambda tool: sum(tool in cast.judged(r) for r in stated)):
+        for tool in cast.freest_first(tools):
             yield Firing(cast, rule, [tool], rivals)
         if len(tools) > 1 and not isinstance(rule, Forbid | AllowOnly):
             yield Firing(cast, rule, tools, rivals)
@@ -130,10 +138,12 @@ class FlawFinder:
                 if (
                     answer.bound is not None
                 ):  # the other goals would be as costly, and as little use
-                    return self._leave_open(what, f"not in up to {counted(answer.bound, 'call')}")
+                    self._leave_open(what, f"not in up to {counted(answer.bound, 'call')}")
+                    return None
                 answers.append(answer)
         if doubts := [doubt for answer in answers for doubt in answer.doubts]:
-            return self._leave_open(what, doubts[0])
+            self._leave_open(what, doubts[0])
+            return None
         return list(dict.fromkeys(id for answer in answers for id in answer.rules))
 
     def _leave_open(self, what: str, why: str) -> None:

@@ -1,6 +1,6 @@
 """What a search looks for. A goal watches a run, and keeps what it needs in the run's memory."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any, cast
 
 from checkrail.analysis.cast import Cast, Tool, is_about_identical_calls
@@ -11,8 +11,10 @@ from checkrail.policy.conditions import paths_in
 from checkrail.policy.operators import Comparer
 from checkrail.policy.paths import HIDDEN, MISSING
 from checkrail.policy.rules.base import Recalled, Rule
+from checkrail.policy.rules.grounded import Grounded
 from checkrail.policy.rules.machine import Machine
 from checkrail.policy.rules.no_unresolved_error import NoUnresolvedError
+from checkrail.policy.rules.require import Require
 from checkrail.policy.scalars import as_number, number_text
 from checkrail.policy.selectors import listed
 from checkrail.policy.steps import Ending, Step, Verdict
@@ -38,6 +40,37 @@ class Goal:
     def repeated(self) -> list[Tool]:
         """The tools whose calls must stay identical for the goal to be met."""
         return self.targets if self.rule and is_about_identical_calls(self.rule) else []
+
+    def tools(self, rules: Sequence[Rule], is_lean: bool) -> list[Tool]:
+        """The goal's own tools, those that the rules make them wait for, and so on.
+
+        Of tools that play the same part one will do. If `is_lean`, so will one of any alternatives.
+        """
+        cast, found = self.cast, list(self.targets)
+        roles = set()
+
+        def take(tools: list[Tool]) -> None:
+            for tool in cast.freest_first(tools):
+                role = (self.role(tool), tool.type, *(cast.role(tool, rule) for rule in rules))
+                if tool not in found and role not in roles:
+                    roles.add(role)
+                    found.append(tool)
+
+        take(self.helpers)
+        for tool in found:
+            for rule in rules:
+                if tool not in cast.judged(rule):
+                    continue
+                if is_lean and isinstance(rule, Require | Grounded):
+                    ways = cast.earlier(rule) if isinstance(rule, Require) else cast.enablers(rule)
+                    take(cast.freest_first(way for way in ways if way != tool)[:1])
+                else:
+                    take(cast.enablers(rule))
+        return found
+
+    def role(self, tool: Tool) -> object:
+        """Tools with the same role are all one to the goal."""
+        return tool if tool in self.helpers else None
 
     def add_demands(self, demands: Demands) -> None:
         raise NotImplementedError
@@ -79,7 +112,15 @@ class Calls(Goal):
         self._kept: dict[str, dict[str, Any]] = {}
         self._within, self._window = _seconds(claim.within), _seconds(claim.window)
 
+    def role(self, tool: Tool) -> object:
+        return tool in self.helpers, bool(self.claim.after) and tool.write
+
     def add_demands(self, demands: Demands) -> None:
+        if self.claim.after:
+            demands.divisions.append([])
+        elif self.claim.more_than:
+            per = self._count.per_paths
+            demands.divisions.append([(tool, path) for tool in self.targets for path in per])
         for tool in self.targets:
             demands.wish(self._count.condition, tool, YES)
             demands.add_count(self._count, tool)
@@ -107,16 +148,20 @@ class Calls(Goal):
             return None
         tool = step.name if "tool" in listed(count.per) else ""
         key = f"counted/{tool}/{subject!r}"
-        entry = (run.now if self._window else 0.0, amount)
-        entries = run.memory[key] = (*self._recent(run, key), entry)
-        if sum(each for _, each in entries) > cast(int, count.max):
+        at = run.now if self._window else 0.0
+        amounts = run.memory[key] = self._recent(run, key)
+        amounts[at] = amounts.get(at, 0) + amount
+        if sum(amounts.values()) > count.max:
             run.is_met = True
-        return key, entry
+        return key, at, amount
 
-    def _recent(self, run: Run, key: str) -> Iterator[tuple[float, Any]]:
-        for at, amount in run.memory.get(key, ()):
-            if not self._window or run.now - at < self._window:
-                yield at, amount
+    def _recent(self, run: Run, key: str) -> dict[float, Any]:
+        """What still counts, by its time if there is a window."""
+        return {
+            at: amount
+            for at, amount in run.memory.get(key, {}).items()
+            if amount and (not self._window or run.now - at < self._window)
+        }
 
     def _follows(self, run: Run, step: Step) -> bool:
         for key, at in run.memory.items():
@@ -132,11 +177,10 @@ class Calls(Goal):
 
     def on_end(self, run: Run, ended: Running, ending: Ending, moved: list[dict[str, str]]) -> None:
         if ended.note and ending.status == "error":
-            key, entry = ended.note
-            entries = list(run.memory[key])
-            if entry in entries:
-                entries.remove(entry)
-            run.memory[key] = tuple(entries)
+            key, at, amount = ended.note
+            amounts = run.memory[key] = self._recent(run, key)
+            if at in amounts:
+                amounts[at] -= amount
         happened = ending.status == "ok" or (ending.status == "unknown" and self.claim.after)
         if happened and ended.call.tool in self.helpers:
             kept = {
@@ -154,11 +198,8 @@ class Calls(Goal):
         parts: list[tuple[str, Any]] = []
         for key, value in run.memory.items():
             if key not in self._kept:
-                recent = list(self._recent(run, key))
-                if recent and self._window:
-                    parts.append((key, [(run.now - at, amount) for at, amount in recent]))
-                elif recent:
-                    parts.append((key, number_text(sum(amount for _, amount in recent))))
+                for at, amount in self._recent(run, key).items():
+                    parts.append((key, (self._window and run.now - at, number_text(amount))))
             elif not self._within:
                 parts.append((key, None))
             elif run.now - value <= self._within:

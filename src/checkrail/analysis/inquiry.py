@@ -8,14 +8,14 @@ policy, takes in the rules that refused it, and searches again.
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from checkrail.analysis.cast import is_about_identical_calls
 from checkrail.analysis.goals import Calls, Goal
 from checkrail.analysis.moves import REDACTOR
-from checkrail.analysis.repertoire import Repertoire, build_repertoire
+from checkrail.analysis.repertoire import Repertoire, build_repertoire, usual_arguments
 from checkrail.analysis.replay import Replay, Replayed
-from checkrail.analysis.search import Breadth, Explored, Search
+from checkrail.analysis.search import Breadth, Explored, Path, Search
 from checkrail.analysis.worlds import Solved
 from checkrail.policy.engine import Engine
 from checkrail.policy.model import Policy
@@ -60,7 +60,8 @@ class Slicer:
 
     def engine(self, rules: Iterable[Rule]) -> Engine:
         settings = {
-            key: getattr(self.policy, key) for key in ("groups", "error_when", "clean_when")
+            key: getattr(self.policy, key)
+            for key in ("groups", "error_when", "clean_when", "determined_when")
         }
         return Engine(Policy(defaults=False, rules=list(rules), **settings), REDACTOR)
 
@@ -69,7 +70,8 @@ class Inquiry:
     def __init__(self, slicer: Slicer, goal: Goal, parallel: int, max_steps: int) -> None:
         self._slicer, self._goal = slicer, goal
         self._parallel, self._max_steps = parallel, max_steps
-        self._parts: dict[frozenset[str], tuple[Engine, Repertoire]] = {}
+        self._engines: dict[frozenset[str], Engine] = {}
+        self._repertoires: dict[tuple[object, ...], Repertoire] = {}
         self._searched: dict[tuple[frozenset[str], Breadth, int | None], Explored] = {}
 
     def answer(self, *, shortest: bool = False, expects_a_run: bool = False) -> Answer:
@@ -90,24 +92,39 @@ class Inquiry:
                     explored = self._search(rules, breadth, limit)
             if explored.path is None:
                 break
-            slicer, repertoire = self._slicer, self._part(rules)[1]
-            replay = Replay(slicer.whole, slicer.absent, self._goal, repertoire, explored.path)
-            replayed = replay.play()
+            replayed = self._replay(explored.path)
             if replayed.is_met:
-                best, limit = replayed, explored.path.length
                 if not shortest:
-                    return Answer(best)
+                    return Answer(replayed)
+                whole = self._replay(self._filled_in(explored.path))
+                best, limit = whole if whole.is_met else replayed, explored.path.length
                 continue
-            new = [id for id in replayed.spoilers if id not in (*rules, *slicer.custom_ids)]
+            new = [id for id in replayed.spoilers if id not in (*rules, *self._slicer.custom_ids)]
             if not new:
                 return Answer(best) if best else _left_open(replayed)
             pinned |= dropped.intersection(new)
             takes_one = len(rules) < _SINGLE_PICKS and not expects_a_run
             rules = rules + ([max(new, key=self._likeness)] if takes_one else new)
         if best:
-            return Answer(best, is_shortest=explored.bound is None)
+            is_sure = explored.bound is None and (limit == 1 or not self._doubts(rules))
+            return Answer(best, is_shortest=is_sure)
         in_order = [rule.id for rule in self._slicer.policy.active_rules if rule.id in rules]
         return Answer(None, False, in_order, explored.states, explored.bound, self._doubts(rules))
+
+    def _replay(self, path: Path) -> Replayed:
+        return Replay(self._slicer.whole, self._slicer.absent, self._goal, path).play()
+
+    def _filled_in(self, path: Path) -> Path:
+        """With the arguments that rules left out of the search read, as a real call would have."""
+        rules, solved = self._slicer.policy.active_rules, self._slicer.solved
+        moves = []
+        for move in path.moves:
+            if call := move.call:
+                usual = usual_arguments(self._goal.cast, rules, call.tool, solved)
+                lacking = {name: value for name, value in usual.items() if name not in call.args}
+                move = move._replace(call=replace(call, args=call.args | lacking))
+            moves.append(move)
+        return replace(path, moves=moves)
 
     def _without_needless(self, rules: list[str], pinned: set[str]) -> list[str]:
         for id in sorted(set(rules) - pinned, key=lambda id: (self._likeness(id), id)):
@@ -120,23 +137,31 @@ class Inquiry:
     def _search(self, rules: list[str], breadth: Breadth, shorter_than: int | None) -> Explored:
         key = (frozenset(rules), breadth, shorter_than)
         if key not in self._searched:
-            engine, repertoire = self._part(rules)
+            engine, repertoire = self._engine(rules), self._repertoire(rules, breadth)
             steps = self._max_steps // (1 if breadth is Breadth.PARALLEL else _NARROW_SHARE)
             search = Search(engine, self._goal, repertoire, breadth, self._parallel)
             self._searched[key] = search.explore(steps, shorter_than)
         return self._searched[key]
 
-    def _part(self, ids: list[str]) -> tuple[Engine, Repertoire]:
-        key, goal = frozenset(ids), self._goal
-        if key not in self._parts:
-            rules = [
+    def _repertoire(self, ids: list[str], breadth: Breadth) -> Repertoire:
+        engine = self._engine(ids)
+        tools = self._goal.tools(engine.policy.active_rules, is_lean=breadth is Breadth.PLAIN)
+        key = (engine, *tools)
+        if key not in self._repertoires:
+            self._repertoires[key] = build_repertoire(
+                engine, self._goal, tools, self._slicer.solved
+            )
+        return self._repertoires[key]
+
+    def _engine(self, ids: list[str]) -> Engine:
+        key = frozenset(ids)
+        if key not in self._engines:
+            self._engines[key] = self._slicer.engine(
                 self._narrowed(rule)
                 for rule in self._slicer.policy.active_rules
-                if rule.id in key or rule is goal.rule
-            ]
-            engine = self._slicer.engine(rules)
-            self._parts[key] = engine, build_repertoire(engine, goal, self._slicer.solved)
-        return self._parts[key]
+                if rule.id in key or rule is self._goal.rule
+            )
+        return self._engines[key]
 
     def _narrowed(self, rule: Rule) -> Rule:
         """Any call but those that the goal needs repeated can be varied to get past such a rule."""
@@ -147,10 +172,11 @@ class Inquiry:
         return rule.model_copy(update={"tools": names})
 
     def _doubts(self, ids: list[str]) -> list[str]:
-        doubts = list(self._part(ids)[1].doubts)
+        doubts = list(self._repertoire(ids, Breadth.PARALLEL).doubts)
+        ignores = bool(getattr(self._goal.rule, "ignore", None))
         for rule in map(self._slicer.policy.rule, ids):
             resets = set(getattr(rule, "reset_on", ())) - {"user"}
-            if resets or (is_about_identical_calls(rule) and getattr(self._goal.rule, "ignore", 0)):
+            if resets or (is_about_identical_calls(rule) and ignores):
                 doubts.append(f"not every way of getting past rule {rule.id!r} was tried")
         return doubts
 

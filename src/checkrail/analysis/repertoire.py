@@ -7,7 +7,7 @@ from decimal import Decimal
 from itertools import islice, product
 from typing import Any
 
-from checkrail.analysis.cast import FINAL, USER, Tool
+from checkrail.analysis.cast import FINAL, USER, Cast, Tool
 from checkrail.analysis.demands import NOT_YES, Demands
 from checkrail.analysis.goals import Goal
 from checkrail.analysis.moves import START, Call, Outcome
@@ -17,9 +17,11 @@ from checkrail.analysis.worlds import Group, Solved, solve_groups
 from checkrail.policy.conditions import paths_in
 from checkrail.policy.engine import Engine
 from checkrail.policy.paths import MISSING
+from checkrail.policy.rules.base import Rule
 from checkrail.policy.scalars import as_number
 from checkrail.policy.selectors import listed
 from checkrail.policy.steps import Step
+from checkrail.policy.truth import NO
 
 _MAX_VARIANTS = 128
 _USUAL_ARGUMENTS: dict[Tool, dict[str, Any]] = {
@@ -37,24 +39,40 @@ class Repertoire:
     doubts: list[str] = field(default_factory=list)
 
 
-def build_repertoire(engine: Engine, goal: Goal, solved: Solved) -> Repertoire:
-    return _Builder(engine, goal, solved).build()
+def build_repertoire(engine: Engine, goal: Goal, tools: list[Tool], solved: Solved) -> Repertoire:
+    return _Builder(engine, goal, tools, solved).build()
+
+
+def usual_arguments(cast: Cast, rules: list[Rule], tool: Tool, solved: Solved) -> dict[str, Any]:
+    """Values, unremarkable if possible, for the arguments that these rules' `when` reads."""
+    demands = Demands(cast, [tool])
+    for rule in rules:
+        if tool in cast.judged(rule):
+            demands.wish(rule.condition, tool, NO)
+    groups = solve_groups(demands.wishes, Shapes(demands.wishes), solved)
+    parts = (world.get((tool, "args"), {}) for group in groups for world in group.worlds[:1])
+    return {name: value for part in parts for name, value in part.items()}
 
 
 class _Builder:
-    def __init__(self, engine: Engine, goal: Goal, solved: Solved) -> None:
+    def __init__(self, engine: Engine, goal: Goal, tools: list[Tool], solved: Solved) -> None:
         self._engine, self._cast = engine, goal.cast
         rules = engine.policy.active_rules
-        self._tools = goal.cast.involved([*goal.targets, *goal.helpers], rules)
+        self._tools = tools
         demands = self._demands = Demands(goal.cast, self._tools)
         goal.add_demands(demands)
         goal_sums = list(demands.sums)
         for rule in rules:
             if rule.id != (goal.rule and goal.rule.id):
                 demands.add(rule)
+        for tool, path, _ in goal_sums:
+            demands.straddle(tool, path)
         self._wish_for_success()
         shapes = self._shapes = Shapes(demands.wishes)
-        self._subjects = list(dict.fromkeys(shapes.slot(p, t) for t, p in demands.subjects))
+        subjects = dict.fromkeys(shapes.slot(path, tool) for tool, path in demands.subjects)
+        # Where the goal and every rule keep each order apart, a second order shows nothing new.
+        divided = [{shapes.slot(path, tool) for tool, path in each} for each in demands.divisions]
+        self._subjects = [slot for slot in subjects if any(slot not in each for each in divided)]
         self._bounds: dict[Slot, list[int | Decimal]] = {}
         for tool, path, bound in demands.sums:
             slot = shapes.slot(path, tool)
@@ -138,7 +156,7 @@ class _Builder:
         self, group: Group, slot: Slot, bounds: list[int | Decimal]
     ) -> list[World]:
         """Amounts that fill what is left under a bound, or that last for the most calls."""
-        worlds = []
+        worlds: list[World] = []
         for world in group.worlds:
             for used in self._values(world, slot):
                 amount = as_number(used)
@@ -152,7 +170,7 @@ class _Builder:
         return worlds
 
     def _with_other_subject(self, group: Group, slot: Slot) -> list[World]:
-        worlds = []
+        worlds: list[World] = []
         for world in group.worlds:
             for used in self._values(world, slot)[:1]:
                 spare = list(self._swaps(group, world, slot, used, [slot.spare]))
@@ -195,7 +213,8 @@ class _Builder:
                 for holder, key, _ in self._shapes.places({root: args}, root, path.keys)
                 if type(holder[key]) in (str, int, float)
             ]
-            for source in [*listed(rule.sources), *self._cast.covered(rule.source_tools)]:
+            sources: list[Tool | str] = [*listed(rule.sources)]
+            for source in sources + self._cast.covered(rule.source_tools):
                 values.setdefault(source, []).extend(found)
         return {
             source: ["Use " + " ".join(map(str, _unique(each)))] for source, each in values.items()

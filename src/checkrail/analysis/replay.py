@@ -7,7 +7,6 @@ from typing import Any
 from checkrail.analysis.cast import is_about_identical_calls
 from checkrail.analysis.goals import COMPARER, Goal
 from checkrail.analysis.moves import Call, Move, Outcome, Run
-from checkrail.analysis.repertoire import Repertoire
 from checkrail.analysis.search import Path
 from checkrail.analysis.sequence import CallSequence, Scribe
 from checkrail.policy.engine import Engine
@@ -31,15 +30,13 @@ class Replayed:
 
 
 class Replay:
-    def __init__(
-        self, engine: Engine, absent: list[Custom], goal: Goal, repertoire: Repertoire, path: Path
-    ) -> None:
+    def __init__(self, engine: Engine, absent: list[Custom], goal: Goal, path: Path) -> None:
         self._absent, self._goal, self._path = absent, goal, path
-        self._spares = repertoire.spares
+        self._spares = path.spares
         self._generation = self._actors = 1
         self._generations = 1 + sum(move.kind == "forget" for move in path.moves)
         self._run = Run(engine, goal, self._renamed(path.context))
-        self._scribe = Scribe(engine.policy.digest)
+        self._scribe = Scribe(engine.policy)
         self._result = Replayed(self._scribe.sequence)
         rules = engine.policy.active_rules
         self._evadable = {rule.id for rule in rules if is_about_identical_calls(rule)}

@@ -71,7 +71,7 @@ def _members(items: list[tuple[str, Any]]) -> list[str]:
         return bool(value[0] <= ord(char) <= value[1] if kind == "RANGE" else value == ord(char))
 
     own = [chr(v[0] if kind == "RANGE" else v) for kind, v in items if kind in ("RANGE", "LITERAL")]
-    is_negated = items[0][0] == "NEGATE"
+    is_negated: bool = items[0][0] == "NEGATE"
     return [
         char
         for char in dict.fromkeys([*own, *_CHARACTERS])

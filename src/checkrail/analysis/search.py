@@ -24,6 +24,7 @@ class Breadth(IntEnum):
 class Path:
     context: dict[str, object]
     moves: list[Move]
+    spares: list[str]
 
     @property
     def length(self) -> int:
@@ -45,12 +46,12 @@ class _Node:
     move: Move | None = None
     parent: "_Node | None" = None
 
-    def path(self, last: Move) -> Path:
+    def path(self, last: Move, spares: list[str]) -> Path:
         moves, node = [last], self
         while node.parent and node.move:
             moves.append(node.move)
             node = node.parent
-        return Path(node.run.context, moves[::-1])
+        return Path(node.run.context, moves[::-1], spares)
 
 
 class Search:
@@ -93,7 +94,7 @@ class Search:
             for move, run in self._successors(node):
                 self._steps += 1
                 if run.is_met:
-                    return Explored(node.path(move), len(costs))
+                    return Explored(node.path(move, self._repertoire.spares), len(costs))
                 is_usual = move.kind == "run" and move.detail.status == "ok"
                 cost = (calls + (move.kind in ("run", "start")), oddities + (not is_usual))
                 reach(run, cost, move, node)

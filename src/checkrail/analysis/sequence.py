@@ -8,6 +8,7 @@ from typing import Any
 
 from checkrail.analysis.goals import STRETCH
 from checkrail.analysis.moves import Call, Outcome, Run
+from checkrail.policy.model import Policy
 from checkrail.policy.paths import MISSING
 from checkrail.policy.scalars import spell_seconds
 from checkrail.policy.steps import Step, Verdict
@@ -39,9 +40,9 @@ class _Open:
 
 
 class Scribe:
-    def __init__(self, policy_digest: str) -> None:
+    def __init__(self, policy: Policy) -> None:
         self.sequence = CallSequence()
-        self._digest = policy_digest
+        self._policy = policy
         self._ids = count(1)
         self._sessions = 0
         self._root: dict[str, Any] = {}
@@ -66,7 +67,8 @@ class Scribe:
             "status": "ok",
             "actor": run.actor,
             "context": run.context,
-            "policy_digest": self._digest,
+            "policy_digest": self._policy.digest,
+            "shared_rules": {r.id: r.digest for r in self._policy.active_rules if r.spans_sessions},
         }
         self.sequence.spans.append(self._root)
         context = f", with the context {_shown(run.context)}" if run.context else ""

@@ -203,7 +203,7 @@ class Slot:
             for value in self.candidates
             if value not in named and type(value) in (str, dict)
         }
-        return len(answers) == 2 ** len(tests)
+        return len(answers) == 1 << len(tests)
 
 
 def as_json(number: int | Decimal) -> int | float:

@@ -48,6 +48,6 @@ def _not_modelled(slicer: Slicer) -> Iterator[str]:
     for id in slicer.custom_ids:
         yield f"The predicate of custom rule {id!r}: no claim is taken to hold because of it."
     if any(path.root == NOW for _, path in slicer.policy.readings):
-        yield "Dates growing older: conditions on `now` are tried, but no run waits for one to turn."
+        yield "Dates growing older: no run waits for a condition on `now` to turn."
     yield "What tools really do and return: any result is taken to be possible."
     yield "A context that changes within a session, and sessions that take turns."

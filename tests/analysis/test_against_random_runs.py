@@ -1,0 +1,146 @@
+"""Whatever a random run through the engine does, `verify` must not have called it impossible."""
+
+import random
+
+import pytest
+
+from checkrail import Policy
+from checkrail.analysis.verification import verify
+from checkrail.policy import approvals
+from checkrail.policy.engine import Engine
+from checkrail.policy.steps import Ending, State, Step
+from checkrail.trace.canonical import args_hash
+from checkrail.trace.redaction import Redactor
+from tests.analysis.live import run_live
+
+TOOLS = ["pay", "check", "close"]
+
+
+def random_rule(chance, number):
+    def maybe(**options):
+        return {key: value for key, value in options.items() if chance.random() < 0.5}
+
+    threshold = {"args.amount": {chance.choice(["gt", "lt", "gte"]): chance.choice([20, 50])}}
+    moves = [
+        {"from": chance.choice("abc"), "call": chance.choice(TOOLS), "to": chance.choice("abc")}
+        | maybe(where={"result.ok": chance.random() < 0.7})
+        for _ in range(3)
+    ]
+    earlier = maybe(same="order", where={"result.ok": True}, within="10m", once=True)
+    count = maybe(per="args.order", window="10m")
+    fields = chance.choice(
+        [
+            {"kind": "forbid", "when": threshold},
+            {"kind": "approval", "when": threshold},
+            {"kind": "require", "after": chance.choice([*TOOLS, TOOLS[1:]]), **earlier},
+            {"kind": "require", "after": "check", **earlier},
+            {"kind": "limit", "max": chance.choice([1, 2]), **count},
+            {"kind": "limit", "max": chance.choice([60, 100]), "sum": "args.amount", **count},
+            {"kind": "machine", "initial": "a", "transitions": moves, **maybe(per="args.order")},
+        ]
+    )
+    tools = chance.choice(["pay", "pay", "pay", ["pay", "close"], "check"])
+    when = maybe(when=threshold) if chance.random() < 0.4 else {}
+    return {"id": f"r{number}", "tools": tools, **when, **fields}
+
+
+def pays(history, call):
+    return [each for each in [*history, call] if each.name == "pay" and each.status != "error"]
+
+
+def follows(history, call, tool, statuses=("ok",), within=float("inf")):
+    return any(
+        each.name == tool and each.status in statuses and call.at - each.at <= within
+        for each in history
+        if each.args["order"] == call.args["order"] and (within > 600 or each.passed)
+    )
+
+
+# Each claim, and a plain reading of when a `pay` that did not end in an error breaks it.
+CLAIMS = {
+    "twice": ({"more_than": 2}, lambda history, call: len(pays(history, call)) > 2),
+    "once": (
+        {"more_than": 1, "per": "args.order"},
+        lambda history, call: sum(
+            each.args["order"] == call.args["order"] for each in pays(history, call)
+        ) > 1,
+    ),
+    "budget": (
+        {"more_than": 100, "sum": "args.amount"},
+        lambda history, call: sum(each.args["amount"] for each in pays(history, call)) > 100,
+    ),
+    "checked": (
+        {"without": "check", "same": "order"},
+        lambda history, call: not follows(history, call, "check"),
+    ),
+    "lately": (
+        {"without": "check", "same": "order", "where": {"result.ok": True}, "within": "10m"},
+        lambda history, call: not follows(history, call, "check", within=600),
+    ),
+    "closed": (
+        {"after": "close", "same": "order"},
+        lambda history, call: follows(history, call, "close", ("ok", "unknown")),
+    ),
+    "approved": (
+        {"when": {"args.amount": {"gt": 30}}, "without": "$approval"},
+        lambda history, call: call.args["amount"] > 30 and not call.asked,
+    ),
+}  # fmt: skip
+
+
+def random_run(engine, chance, seen):
+    """Yields each call that ran, after those before it, and adds to `seen` what proved possible."""
+    state, history, now = State({}, {}), [], 0
+    for number in range(8):
+        now += chance.choice([0, 0, 0, 301, 601])
+        args = {"order": chance.choice("xxyz"), "amount": chance.choice([1, 20, 35, 50, 60, 100])}
+        name = chance.choice(["pay", *TOOLS])
+        call = Step(str(number), "tool", name, args, args_hash(args), name != "check", now, {})
+        verdict = engine.judge(call, state)
+        seen.update(("dead_rule", finding.rule) for finding in verdict.findings)
+        if len(verdict.findings) == 1:
+            seen.update(
+                (kind, verdict.findings[0].rule) for kind in ("hidden_rule", "redundant_rule")
+            )
+        if verdict.decision == "deny":
+            continue
+        call.asked = verdict.decision == "needs_approval"
+        if call.asked:
+            approvals.grant(state, name, call.args_hash, id="yes")
+            verdict = engine.judge(call, state)
+        call.status = chance.choice(["ok"] * 5 + ["error", "unknown" if call.write else "ok"])
+        call.passed = chance.random() < 0.7
+        ending = Ending(call.status, {"ok": call.passed}, now)
+        moves = engine.finish(engine.start(call, verdict, state), ending, state)
+        seen.update(("unreachable_state", f"{move['rule']}.{move['to']}") for move in moves)
+        seen.add(("dead_tool", name))
+        yield history, call
+        history.append(call)
+
+
+@pytest.mark.parametrize("seed", [*range(12), 65, 115])
+def test_verify_misses_nothing_that_random_runs_find_and_invents_nothing(seed):
+    chance = random.Random(seed)
+    policy = Policy(
+        defaults=False,
+        groups={"write": ["pay", "close"]},
+        rules=[random_rule(chance, number) for number in range(chance.randint(1, 4))],
+        claims=[{"id": id, "never": "pay", **claim} for id, (claim, _) in CLAIMS.items()],
+    )
+    report = verify(policy, max_steps=4000)
+    results = {result.id: result for result in report.claims}
+    for result in report.claims:
+        if result.sequence:
+            run_live(policy, result.sequence)
+
+    engine, seen = Engine(policy, Redactor(b"key")), set()
+    for _ in range(150):
+        for history, call in random_run(engine, chance, seen):
+            for id, (_, breaks) in CLAIMS.items():
+                if call.name == "pay" and call.status != "error" and breaks(history, call):
+                    result = results[id]
+                    assert result.status != "holds", id
+                    assert (result.max_calls or 0) <= len(history), id
+                    if "no shorter" in result.summary:
+                        assert result.sequence.calls <= len(history) + 1, id
+    assert not seen & {(flaw.kind, flaw.name) for flaw in report.flaws}
