@@ -1,10 +1,22 @@
 """Grade recorded runs: outcome against process, metrics, gates and reports."""
 
+from checkrail.grading.batch import grade
 from checkrail.grading.cases import Case
 from checkrail.grading.grader import Grader
 from checkrail.grading.parallel import map_runs
+from checkrail.grading.report import Report
 from checkrail.grading.results import Grade, Violation
 from checkrail.grading.run import Run
 from checkrail.grading.sources import load_runs
 
-__all__ = ["Case", "Grade", "Grader", "Run", "Violation", "load_runs", "map_runs"]
+__all__ = [
+    "Case",
+    "Grade",
+    "Grader",
+    "Report",
+    "Run",
+    "Violation",
+    "grade",
+    "load_runs",
+    "map_runs",
+]

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from checkrail.policy.conditions import Condition, located, parse_condition
+from checkrail.policy.conditions import Condition, parse_condition
 from checkrail.policy.documents import read_document
-from checkrail.policy.errors import PolicyError
+from checkrail.policy.errors import PolicyError, located
 from checkrail.policy.fields import Names, Part, as_list
 from checkrail.trace.span import SpanType, span_type
 from checkrail.trace.values import snapshot

@@ -7,8 +7,18 @@ from checkrail.grading.run import Run
 from checkrail.policy.errors import suggest
 from checkrail.trace.errors import InputError
 
-_OF_ROOT = ("agent_version", "prompt_version", "policy_digest", "mode", "actor")
-_FIELDS = (*_OF_ROOT, "agent", "model", "task_id", "source", "context.NAME")
+VERSIONS = ("agent_version", "prompt_version")
+_FIELDS = (
+    *VERSIONS,
+    "policy_digest",
+    "mode",
+    "actor",
+    "agent",
+    "model",
+    "task_id",
+    "source",
+    "context.NAME",
+)
 
 
 def check_fields(by: str | Sequence[str]) -> tuple[str, ...]:

@@ -125,7 +125,7 @@ class Matcher:
     def _name(self, step: int) -> str:
         reference = (self._case.calls or [])[step]
         args = dump_json(self._keyed.redact(reference.args)).decode() if reference.args else ""
-        return f"step {step + 1}, {reference.tool}({args if len(args) < 200 else '…'}),"
+        return f"reference step {step + 1}, {reference.tool}({args if len(args) < 200 else '…'}),"
 
     def _place(self, step: int) -> str:
         tools = [reference.tool for reference in self._case.calls or []]

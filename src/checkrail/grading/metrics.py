@@ -67,4 +67,30 @@ def lacks_parents(run: Run) -> bool:
 def completeness(run: Run, has_gap: bool, required: Collection[str]) -> Tally:
     ended = all(span.status != "started" for span in run.spans)
     typed = {span.type for span in run.spans}.issuperset(required)
-    return tally(int(ended and typed and not has_gap), 1)
+    return tally(int(ended and typed and not has_gap and not run.lacks_top), 1)
+
+
+def approvals_asked(acts: list[Act]) -> int:
+    """A call that waited, and then ran or was refused, is one request."""
+    asked = 0
+    waiting = set()
+    for act in acts:
+        call = (act.step.name, act.step.args_hash)
+        if act.verdict.decision == "needs_approval" or act.verdict.approval:
+            asked += call not in waiting
+            waiting.add(call)
+        if not act.is_waiting:
+            waiting.discard(call)
+    return asked
+
+
+def latency(run: Run) -> float | None:
+    timed = [span for span in run.spans if span.start]
+    if timed:
+        length = max(span.ended_at or 0 for span in timed) - min(
+            span.started_at or 0 for span in timed
+        )
+        return round(length * 1000, 3)
+    if run.root and run.root.latency_ms is not None:
+        return run.root.latency_ms
+    return sum(span.latency_ms or 0 for span in run.spans) or None

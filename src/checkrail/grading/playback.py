@@ -10,14 +10,15 @@ from checkrail.policy import approvals
 from checkrail.policy.engine import Engine
 from checkrail.policy.operators import Comparer
 from checkrail.policy.paths import HIDDEN, MISSING, Scope
-from checkrail.policy.steps import Ending, Finding, Holds, State, Step, Verdict
+from checkrail.policy.steps import Cause, Ending, Finding, Holds, State, Step, Verdict
 from checkrail.policy.truth import YES
 from checkrail.trace.canonical import args_hash
 from checkrail.trace.span import Span, Status
 
 # The guard's own refusals of calls that no rule saw: the agent's fault, and the guard's.
-MISUSE = frozenset({"unknown_tool", "malformed_arguments"})
-_FAULTS = frozenset({"no_session", "store_unavailable", "guard_error", "too_many_requests"})
+_MISUSE = ("unknown_tool", "malformed_arguments")
+_OWN_REFUSALS = (*_MISUSE, "no_session", "store_unavailable", "guard_error", "too_many_requests")
+_STATUS_HIDDEN = "the record does not show whether an earlier call failed"
 # Stands for the hash of every call of a tool that has none, so that rules assume the worst.
 UNHASHED = "unhashed"
 _BY_HASH = ("repeat", "no_blind_retry")
@@ -80,6 +81,10 @@ class Playback:
         self._policy = engine.policy
         self._root = root = run.root
         self._same_policy = bool(root and not run.raw and root.policy_digest == self._policy.digest)
+        # Rules that the run was made under, and of which its spans say whether they fired.
+        shared = root.shared_rules if root else {}
+        rules = self._policy.active_rules
+        self._attested = [r.id for r in rules if self._same_policy or shared.get(r.id) == r.digest]
         self._state = State({}, {})
         self._acts: dict[str, Act] = {}
         self._contexts: dict[str | None, Any] = {}
@@ -87,7 +92,11 @@ class Playback:
         # Rules that heard of a status which a hidden value could have changed.
         self._misinformed: set[str] = set()
         self._blanket = ""
-        self._hashed = {span.name for span in run.spans if span.args_hash or span.args is not None}
+        # Taking different calls for one would make their results look like news.
+        by_result = any("new_result" in getattr(rule, "reset_on", ()) for rule in rules)
+        self._told_apart = {
+            span.name for span in run.spans if by_result or span.args_hash or span.args is not None
+        }
         self.gap = first_gap(run)
         self.events: list[Event] = []
 
@@ -136,7 +145,7 @@ class Playback:
         digest, redactor = span.args_hash, self._comparer.redactor
         if digest is None and args is not None:
             digest = args_hash(redactor.redact_args(args) if redactor else args)
-        elif digest is None and span.name not in self._hashed:
+        elif digest is None and span.name not in self._told_apart:
             digest = UNHASHED
         if span.type == "final":
             args = {"text": HIDDEN} | (args or {})
@@ -151,30 +160,33 @@ class Playback:
         step = Step(
             span.span_id, span.type, span.name, args, digest, write, span.started_at, context, actor
         )
-        if self._root and self._root.shared_rules:
-            step.fired_then = {
-                rule.id: rule.id in span.rules
-                for rule in self._policy.active_rules
-                if self._root.shared_rules.get(rule.id) == rule.digest
-            }
+        if self._attested:
+            step.fired_then = {id: id in span.rules for id in self._attested}
         return step
 
     def _judge(self, span: Span, step: Step) -> Verdict:
-        if span.rules and (span.rules[0] in MISUSE or span.rules[0] in _FAULTS):
-            rule, reason = span.rules[0], span.reason or "the guard refused it"
-            finding = Finding(rule, "guard", "deny", reason, "prompt")
-            if rule in _FAULTS:
-                finding = replace(finding, cause="state", certain=False)
-            return Verdict("deny", [finding])
+        if span.rules and span.rules[0] in _OWN_REFUSALS:
+            is_misuse = span.rules[0] in _MISUSE
+            reason = span.reason or "the guard refused it"
+            cause: Cause = "prompt" if is_misuse else "state"
+            return Verdict(
+                "deny", [Finding(span.rules[0], "guard", "deny", reason, cause, is_misuse)]
+            )
         verdict = self._engine.judge(step, self._state)
-        findings = [self._weigh(finding, span, step) for finding in verdict.findings]
-        if self._misinformed:
-            for id in self._misinformed.intersection(verdict.judged) - {f.rule for f in findings}:
-                rule = self._policy.rule(id)
-                reason = "the record does not show whether an earlier call failed"
-                findings.append(Finding(id, rule.kind, rule.action, reason, "tool", certain=False))
-        verdict.findings = findings
+        findings = {each.rule: self._weigh(each, span, step) for each in verdict.findings}
+        if self._same_policy and self.gap is not None:  # what made them fire may be in the gap
+            for id in span.rules:
+                if id in self._attested and id not in findings:
+                    findings[id] = self._finding(id, span.reason or "it fired at the time", True)
+        for id in verdict.judged if self._misinformed else ():
+            if id in self._misinformed and id not in findings:
+                findings[id] = self._finding(id, _STATUS_HIDDEN, False)
+        verdict.findings = list(findings.values())
         return verdict
+
+    def _finding(self, id: str, reason: str, certain: bool) -> Finding:
+        rule = self._policy.rule(id)
+        return Finding(id, rule.kind, rule.action, reason, rule.cause or rule.usual_cause, certain)
 
     def _weigh(self, finding: Finding, span: Span, step: Step) -> Finding:
         """Say how sure a finding is, given what the record lacks and what it attests."""
@@ -187,7 +199,7 @@ class Playback:
         if step.args_hash == UNHASHED and finding.kind in _BY_HASH:
             reason = "the record does not show whether its arguments are an earlier call's"
         elif finding.rule in self._misinformed:
-            reason = f"{finding.reason} (the record does not show whether an earlier call failed)"
+            reason = f"{finding.reason} ({_STATUS_HIDDEN})"
         elif self.gap is not None and span.seq > self.gap and self._could_be_excused(finding):
             reason = f"{finding.reason} (earlier steps are missing from the record)"
         else:

@@ -17,8 +17,10 @@ class Run(Trace):
     reference: Case | None = None
     # Tells apart the tasks of different benchmarks, which all number theirs from 0.
     suite: str = ""
-    # Spans that are no steps were left out, and the parent of some span was not in the record.
+    # For an import that keeps only some spans: whether a parent within the trace is missing, and
+    # whether the one above all of it is, as when another service began it.
     lacks_parents: bool = False
+    lacks_top: bool = False
 
     @classmethod
     def of(cls, trace: Trace) -> "Run":

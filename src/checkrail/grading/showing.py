@@ -23,10 +23,10 @@ _TEXTS = (
 
 class Screen:
     def __init__(self, redactor: Redactor, run: Run) -> None:
-        self._redactor, self._run = redactor, run
+        self.redactor, self._run = redactor, run
 
     def text(self, text: str) -> str:
-        shown: str = self._redactor.redact(text)
+        shown: str = self.redactor.redact(text)
         return shown if len(shown) <= _LONGEST else shown[: _LONGEST - 1] + "…"
 
     def name(self, text: str) -> str:
@@ -44,7 +44,7 @@ class Screen:
         return Trace(self.id(run.id), spans, self.text(run.source), run.incomplete)
 
     def _span(self, span: Span, act: Act | None) -> Span:
-        redact, given = self._redactor.redact, vars(span)
+        redact, given = self.redactor.redact, vars(span)
         fields: dict[str, Any] = {name: self.id(given[name]) for name in _IDS if given[name]}
         fields |= {name: self.text(given[name]) for name in _TEXTS if given[name]}
         for name in ("result", "text", "state"):

@@ -72,7 +72,7 @@ class Gate(Part):
     high_risk: bool = Field(default=False, description="Count only the runs that have a write.")
 
     @classmethod
-    def read(cls, value: Any) -> Any:
+    def read(cls, value: Any) -> "Gate":
         """Build a gate from text such as `high_risk: loop_rate <= 5%`, or from a map."""
         if isinstance(value, dict):
             return cls(**{str(key): item for key, item in value.items()})

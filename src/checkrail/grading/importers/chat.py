@@ -93,9 +93,16 @@ class _Conversation:
         if not reply:
             return
         said, calls, head = text_of(reply), tool_calls(reply), reply[0]
-        asked = [{"id": call.id, "name": call.name, "args": arguments(call.args)} for call in calls]
+        asked: list[Fields] = [
+            {"id": call.id, "name": call.name, "args": arguments(call.args)} for call in calls
+        ]
         when = _when(head)
-        model = {"type": "model", "name": "model", "text": said or None, "tool_calls": asked}
+        model: Fields = {
+            "type": "model",
+            "name": "model",
+            "text": said or None,
+            "tool_calls": asked,
+        }
         model |= {"model": text(head.get("model")), "usage": read_usage(head.get("usage"))}
         asked_by = self._draft.step(model | when)["span_id"]
         for call in asked:

@@ -79,8 +79,8 @@ def import_otel(spans: list[Fields], name: str, source: str) -> Run:
     about = {field: text(first(known, *names)) for field, names in _ABOUT.items()}
     draft = Draft(name, source, **about, **timing(start, end))
     draft.overlapping(_steps(by_id))
-    lost = any(span["parent_id"] and span["parent_id"] not in by_id for span in spans)
-    return draft.run(lacks_parents=lost)
+    tops = {span["parent_id"] for span in spans} - by_id.keys()
+    return draft.run(lacks_parents=len(tops) > 1, lacks_top=None not in tops)
 
 
 def _type(span: Fields) -> str | None:
@@ -89,15 +89,19 @@ def _type(span: Fields) -> str | None:
 
 
 def _steps(by_id: dict[str, Fields]) -> Iterator[tuple[float, float | None, Fields]]:
-    # For each span: the nearest step at or above it, and whether that is within a tool call.
-    above: dict[str | None, tuple[str | None, bool]] = {}
+    above: dict[str | None, str | None] = {}  # for each span, the nearest step at or above it
     last_said = None
+    tools_until = 0.0
     for span_id, span in by_id.items():
         kind, start, end = _type(span), span["start"], span["end"]
-        parent, in_tool = above.get(span["parent_id"], (None, False))
+        parent = above.get(span["parent_id"])
+        # A model that runs while a tool does is a sub-agent's, and does not talk to the user.
+        in_tool = start < tools_until
+        if kind == "tool":
+            tools_until = max(tools_until, end or start)
         if kind == "model" and parent and _type(by_id[parent]) == "model":
             kind = None  # the same request, seen by a second library
-        above[span_id] = (span_id if kind else parent, in_tool or kind == "tool")
+        above[span_id] = span_id if kind else parent
         if kind is None:
             continue
         step = {"span_id": span_id, "parent_id": parent, "type": kind} | timing(start, end)

@@ -89,4 +89,5 @@ def _value(wrapped: Any) -> Any:
         return [_value(item) for item in as_map(value).get("values") or []]
     if kind.startswith("kvlist"):
         return _attributes(as_map(value).get("values"))
-    return int(value) if kind.startswith("int") and str(value).lstrip("-").isdecimal() else value
+    is_integer = kind.startswith("int") and str(value).removeprefix("-").isdecimal()
+    return int(str(value)) if is_integer else value

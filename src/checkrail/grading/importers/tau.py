@@ -73,6 +73,6 @@ def _reference(actions: Any) -> Case | None:
         if isinstance(compared, list):
             args = {name: value for name, value in args.items() if name in compared}
         # Some tasks list a look-up that is meant to fail.
-        call = {"tool": action.get("name"), "args": args, "may_fail": True}
+        call: Fields = {"tool": action.get("name"), "args": args, "may_fail": True}
         calls.append(Reference(**call, match_args="exact" if compared is None else "subset"))
     return Case(calls=calls)

@@ -1,0 +1,187 @@
+"""From one played run and its case to its outcome, its process and its share of each metric."""
+
+from collections.abc import Iterator
+from math import inf
+from typing import NamedTuple
+
+from checkrail.grading import metrics
+from checkrail.grading.cases import Case
+from checkrail.grading.habits import Habits, Recovery
+from checkrail.grading.matching import Match, Matcher, Mismatch
+from checkrail.grading.playback import Act, Playback
+from checkrail.grading.results import Failure, Grade, Opinion, Tally, Violation, tally
+from checkrail.grading.run import Run
+from checkrail.grading.showing import Screen
+from checkrail.policy.model import Policy
+from checkrail.policy.operators import Comparer
+from checkrail.policy.selectors import Selector, listed
+from checkrail.policy.steps import Cause, Finding
+from checkrail.policy.truth import NO, UNSEEN, YES, any_of
+
+_GAP = Finding("trace:gap", "gap", "deny", "some steps are missing from the record", "state", False)
+
+
+class Task(NamedTuple):
+    """What is known of a run from outside it."""
+
+    id: str | None
+    case: Case
+    # Whether calls that don't fit the case's reference are a violation.
+    binds: bool
+    labelled: bool | None
+    case_key: str | None
+    label_key: str | None
+
+
+class Assessment:
+    def __init__(
+        self,
+        run: Run,
+        played: Playback,
+        task: Task,
+        policy: Policy,
+        comparer: Comparer,
+        screen: Screen,
+    ) -> None:
+        self._run, self._events, self._task, self._policy = run, played.events, task, policy
+        self._screen, case = screen, task.case
+        self._acts = [act for act, ending in played.events if ending is None]
+        self._calls = [act for act in self._acts if act.is_call]
+        self._has_gap = played.gap is not None or metrics.lacks_parents(run)
+        self._matcher = Matcher(case, comparer, screen.redactor)
+        self._match = Match(0, 0, None)
+        if case.calls is not None:
+            made = [act for act in self._calls if act.ran and act.status != "paused"]
+            self._match = self._matcher.match(made, case.match or "unordered")
+        self._unfounded = list(self._matcher.missing_evidence(played.events))
+        self._allowed = case.allowed_tools and Selector(listed(case.allowed_tools), policy.groups)
+
+    def grade(self, habits: Habits, opinion: Opinion | None) -> Grade:
+        run, task, screen, mismatch = self._run, self._task, self._screen, self._match.mismatch
+        tallies, failures = habits.measure(self._events)
+        outcome, unexpected = self._outcome()
+        usages = [span.usage.get("total_tokens", 0) for span in run.spans if span.usage]
+        found = list(self._found(opinion))
+        grade = Grade(
+            id=screen.id(run.id),
+            source=screen.name(run.source),
+            task_id=task.id and screen.name(task.id),
+            outcome=outcome,
+            tool_calls=len(self._calls),
+            violations=tuple(each for each, sure in found if sure and each.action != "warn"),
+            unknowns=tuple(each for each, sure in found if not sure and each.action != "warn"),
+            warnings=tuple(each for each, sure in found if sure and each.action == "warn"),
+            approvals_asked=metrics.approvals_asked(self._acts),
+            high_risk=any(act.step.write for act in self._calls),
+            tokens=sum(usages) if usages else None,
+            latency_ms=metrics.latency(run),
+            tallies=tallies | self._tallies(),
+            mismatch=mismatch and screen.text(mismatch.reason),
+            unexpected=unexpected is not None,
+            judge=opinion,
+            suite=run.suite,
+            case=task.case_key,
+            label=task.label_key,
+        )
+        if task.case.match == "judge":
+            grade.matched = opinion.passed if opinion else None
+        elif task.case.match == "constraints":
+            grade.matched = None if grade.process == "unknown" else grade.process == "pass"
+        elif task.case.calls is not None and (mismatch is None or mismatch.certain):
+            grade.matched = mismatch is None
+        if grade.violations:
+            first = grade.violations[0]
+            grade.failure = Failure(first.span_id, first.tool, first.cause, first.reason)
+        elif outcome is False:
+            grade.failure = self._why_wrong(failures, unexpected)
+        return grade
+
+    def _is_allowed(self, act: Act) -> bool:
+        step = act.step
+        return not self._allowed or self._allowed.covers(step.name, step.type, step.write)
+
+    def _place(self, act: Act | None) -> tuple[str | None, str | None]:
+        if act is None:
+            return None, None
+        return self._screen.id(act.step.id), self._screen.name(act.step.name)
+
+    def _found(self, opinion: Opinion | None) -> Iterator[tuple[Violation, bool]]:
+        """Each finding in the order of the run, and whether it is certain."""
+        noted: list[tuple[Act | None, Finding]]
+        noted = [(act, finding) for act in self._acts for finding in act.verdict.findings]
+        noted += [
+            (each.act, Finding(f"case:{part}", "case", "deny", each.reason, "prompt", each.certain))
+            for part, each in self._departures(opinion)
+        ]
+        noted += [(None, _GAP)] if self._has_gap else []
+        for act, finding in sorted(noted, key=lambda pair: pair[0].span.seq if pair[0] else inf):
+            blocked = bool(act and not act.ran)
+            if not (blocked and finding.action == "ask"):
+                span_id, tool = self._place(act)
+                rule, reason = self._screen.name(finding.rule), self._screen.text(finding.reason)
+                about = (finding.kind, finding.action, finding.cause)
+                yield Violation(rule, span_id, tool, blocked, *about, reason), finding.certain
+
+    def _departures(self, opinion: Opinion | None) -> Iterator[tuple[str, Mismatch]]:
+        """Where the run left its case. What a record with a gap lacks may be in the gap."""
+        for act in self._calls:
+            if not self._is_allowed(act):
+                yield "tools", Mismatch("the case does not allow this tool", act)
+        absent = [("evidence", each) for each in self._unfounded]
+        if self._task.binds and (mismatch := self._match.mismatch):
+            absent.append(("calls", mismatch._replace(act=mismatch.act or self._last())))
+        for part, each in absent:
+            yield part, each._replace(certain=each.certain and not self._has_gap)
+        if self._task.case.match == "judge" and opinion and not opinion.passed:
+            cited = (act for act in self._acts if self._place(act)[0] in opinion.span_ids)
+            yield "judge", Mismatch(opinion.reason, next(cited, None), opinion.passed is False)
+
+    def _last(self) -> Act | None:
+        """Where a run ended, which is where a step that it never made is missed."""
+        return next((act for act in reversed(self._acts) if act.span.type != "model"), None)
+
+    def _tallies(self) -> dict[str, Tally]:
+        case, match = self._task.case, self._match
+        lacking = {id(each.act): YES if each.certain else UNSEEN for each in self._unfounded}
+        return metrics.call_metrics(self._calls, self._policy, self._is_allowed) | {
+            "required_step_coverage": tally(match.made, len(case.calls or ()), match.perhaps),
+            "evidence_missing_rate": metrics.count(
+                any_of([metrics.fired(act, ("require",)), lacking.get(id(act), NO)])
+                for act in self._acts
+                if act.is_conclusion
+            ),
+            "trace_completeness": metrics.completeness(
+                self._run, self._has_gap, case.required_spans
+            ),
+        }
+
+    def _outcome(self) -> tuple[bool | None, str | None]:
+        """Whether the task was done right and, if it is the case that says no, why."""
+        root, case = self._run.root, self._task.case
+        recorded = root.outcome if root else None
+        if self._task.labelled is not None:
+            return self._task.labelled, None
+        if case.answer is None and case.state is None:
+            return recorded, None
+        finals = [act for act in self._acts if act.span.type == "final" and act.ran]
+        truth, why = self._matcher.outcome(finals, root.state if root else None)
+        if truth == YES:
+            return recorded is not False, None
+        return (recorded, None) if truth & YES or self._has_gap else (False, why)
+
+    def _why_wrong(self, failures: list[Recovery], unexpected: str | None) -> Failure:
+        """The likeliest start of the trouble in a run that broke no rule."""
+        match, last = self._match, self._last()
+        suspects: list[tuple[Act | None, Cause, str]] = [
+            (each.act, "tool", "this call failed, and nothing made up for it")
+            for each in failures
+            if not each.recovered
+        ]
+        if match.mismatch:
+            suspects.append((match.mismatch.act or last, "prompt", match.mismatch.reason))
+        if match.stray_write:
+            suspects.append((match.stray_write, "prompt", "this write is not in the reference"))
+        suspects.append((last, "prompt", unexpected or "the run ended here with the task not done"))
+        act, cause, reason = min(suspects, key=lambda each: each[0].span.seq if each[0] else 0)
+        span_id, tool = self._place(act)
+        return Failure(span_id, tool, cause, self._screen.text(reason))

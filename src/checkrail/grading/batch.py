@@ -1,0 +1,137 @@
+"""Grade every run in some files, and write the reports that were asked for."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from checkrail.grading.grader import Grader, JudgeFunction
+from checkrail.grading.grouping import check_fields
+from checkrail.grading.labels import LabelSource
+from checkrail.grading.parallel import Progress, map_entries
+from checkrail.grading.report import Report
+from checkrail.grading.results import Grade
+from checkrail.grading.sources import Entry, Runs, Sources, open_runs
+from checkrail.policy.errors import PolicyError
+from checkrail.policy.gates import Gate
+from checkrail.trace.errors import InputError
+from checkrail.trace.files import AnyPath
+from checkrail.trace.reader import Problem, Trace
+from checkrail.trace.redaction import Redactor
+
+_JUDGES_AT_ONCE = 4
+_MARK_THEM = "mark them in the data, or with the policy's determined_when"
+
+
+def grade(
+    sources: Sources,
+    policy: Any = None,
+    *,
+    cases: Any = None,
+    labels: LabelSource | None = None,
+    match: str | None = None,
+    by: str | Sequence[str] = (),
+    gates: str | Sequence[Any] = (),
+    required_spans: Collection[str] = (),
+    judge: JudgeFunction | None = None,
+    html: AnyPath | None = None,
+    junit: AnyPath | None = None,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Grade the runs in files, folders, traces, records or lists of messages.
+
+    An unreadable record is named in the report's `problems`, and the rest are graded. `jobs` above
+    1 starts that many processes for a large input or, with a judge, that many threads.
+    """
+    grader = Grader(
+        policy,
+        cases=cases,
+        labels=labels,
+        match=match,
+        by=by,
+        required_spans=required_spans,
+        judge=judge,
+    )
+    all_gates = [*grader.policy.gates, *map(_gate, [gates] if isinstance(gates, str) else gates)]
+    for output in filter(None, (html, junit)):
+        _check_output(Path(output))
+    problems: list[Problem] = []
+    with open_runs(sources, problems.append) as runs:
+        jobs = jobs or (_JUDGES_AT_ONCE if judge else 1)
+        graded = list(map_entries(grader, runs, jobs, problems.append, progress, bool(judge)))
+        grades = [each for _, each in graded]
+        unreadable = [problem.message for problem in problems if not problem.torn]
+        torn = [problem.message for problem in problems if problem.torn]
+        if not grades and not unreadable:
+            raise InputError("\n".join([*torn, f"there are no runs in {_named(sources)}"]))
+        warnings = [*torn, *_warnings(grader, grades)]
+        report = Report(grades, check_fields(by), all_gates, unreadable, warnings)
+        if html:
+            from checkrail.grading.reports.page import write_page
+
+            write_page(report, lambda at: _shown(grader, runs, graded[at][0]), Path(html))
+    if junit:
+        from checkrail.grading.reports.junit import write_junit
+
+        write_junit(report, Path(junit))
+    return report
+
+
+def _gate(written: Any) -> Gate:
+    try:
+        return Gate.read(written)
+    except PolicyError as error:
+        raise InputError(f"the gate {written!r}: {error.problem}") from None
+
+
+def _check_output(path: Path) -> None:
+    """Fail before the work, not after it."""
+    if path.is_dir():
+        raise InputError(f"{path}: this is a folder; name the file to write")
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _named(sources: Sources) -> str:
+    given = sources if isinstance(sources, list | tuple) else [sources]
+    return (
+        ", ".join(str(each) for each in given if isinstance(each, str | os.PathLike)) or "the input"
+    )
+
+
+def _shown(grader: Grader, runs: Runs, entry: Entry) -> Trace | None:
+    run = runs.loader.load(entry, lambda _: None)  # its problems have been named already
+    return run and grader.redacted(run)
+
+
+def _warnings(grader: Grader, grades: list[Grade]) -> Iterator[str]:
+    """Checks that had nothing to check, and so passed without meaning to."""
+    if not grades:
+        return
+    rules = grader.policy.active_rules
+    if not any(each.tallies["evidence_missing_rate"].of for each in grades):
+        for rule in rules:
+            read = [path.text for _, path in rule.readings()]
+            if rule.kind == "no_unresolved_error" or "args.determined" in read:
+                yield f"rule {rule.id} is about determined answers, and met none; {_MARK_THEM}"
+        if any(case.evidence for case in grader.cases.values()):
+            yield f"cases ask for evidence before determined answers, and met none; {_MARK_THEM}"
+    on_writes = [rule.id for rule in rules if "$write" in rule.covered]
+    called = any(each.tool_calls for each in grades)
+    if (
+        on_writes
+        and called
+        and "write" not in grader.policy.groups
+        and not any(g.high_risk for g in grades)
+    ):
+        yield (
+            f"no call was a write, so {', '.join(on_writes)} checked nothing; "
+            "an imported run's writes are those in the policy's groups.write"
+        )
+    for what, given, used in (
+        ("case", grader.cases, {each.case for each in grades}),
+        ("label", grader.labels, {each.label for each in grades}),
+    ):
+        if unused := [key for key in given if key not in used]:
+            some = Redactor(os.urandom(32)).redact(", ".join(unused[:5]))
+            yield f"{len(unused):,} of {len(given):,} {what}s fit no run, such as {some}"

@@ -1,0 +1,1 @@
+"""A report for the terminal, for CI and as a web page."""

@@ -1,0 +1,102 @@
+"""What the terminal and the page both say, and which runs they list."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from checkrail.grading.results import Grade, Violation
+from checkrail.grading.statistics import Estimate
+from checkrail.grading.summary import Summary
+
+# Each measure's plain name, and what it counts.
+MEASURES = {
+    "right_rate": ("Right outcome", "of the runs whose outcome is known"),
+    "clean_rate": ("Sound process", "of all runs"),
+    "right_clean_rate": ("Right and sound", "of the runs whose outcome is known"),
+    "required_step_coverage": ("Required steps made", "of the reference steps"),
+    "invalid_step_rate": ("Invalid calls", "refused, malformed or outside the case's tools"),
+    "loop_rate": ("Repeated calls", "identical to an earlier call"),
+    "tool_loop_rate": ("Runs that looped", "made the same call a fourth time"),
+    "recovery_success_rate": ("Failures recovered", "the tool, or a fallback, later succeeded"),
+    "recovery_correctness": ("Failures handled safely", "no blind retry, no premature conclusion"),
+    "policy_step_compliance": ("Checks and approvals met", "of the calls that need them"),
+    "forbidden_transition_rate": ("Forbidden calls that ran", "of all calls"),
+    "refused_transitions": ("Forbidden calls refused", "of all calls"),
+    "evidence_missing_rate": ("Conclusions without evidence", "of the determined answers"),
+    "trace_completeness": ("Complete records", "nothing missing or unfinished"),
+}
+_OF_EACH_KIND = 5
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def percent(share: float | None) -> str:
+    """Never rounded to all or to nothing."""
+    if share is None:
+        return "no data"
+    if 0 < share < 0.0005 or 0.9995 <= share < 1:
+        return "<0.1%" if share < 0.5 else ">99.9%"
+    return f"{share:.1%}".replace(".0%", "%")
+
+
+def interval(each: Estimate) -> str:
+    return "" if each.value is None else f"{percent(each.low)} to {percent(each.high)}"
+
+
+def change(found: dict[str, Any]) -> str:
+    words = {"unclear": "within chance"}
+    return f"{found['change'] * 100:+.1f} points, {words.get(found['verdict'], found['verdict'])}"
+
+
+def headline(totals: Summary) -> str:
+    runs = len(totals.grades)
+    right, known, _ = totals.estimates["right_rate"].tally
+    if not known:
+        return f"{totals.process['pass']:,} of {counted(runs, 'run')} had a sound process"
+    sound = totals.quadrants["right_clean"]
+    return f"{right:,} of {counted(known, 'run')} right, {sound:,} of them with a sound process"
+
+
+def effort(totals: Summary) -> Iterator[tuple[str, list[str]]]:
+    """Median, 95th percentile and most, of each cost that is known."""
+    names = {"steps": "Tool calls", "tokens": "Tokens", "latency_ms": "Time"}
+    for key, spread in totals.effort.items():
+        if spread["runs"]:
+            spell = duration if key == "latency_ms" else lambda n: f"{n:,.1f}".removesuffix(".0")
+            yield names[key], [spell(spread[each]) for each in ("median", "p95", "max")]
+
+
+def duration(ms: float) -> str:
+    return f"{ms:,.0f} ms" if ms < 1000 else f"{ms / 1000:,.1f} s"
+
+
+def explain(found: Violation) -> str:
+    where = f" at {found.tool} (span {found.span_id})" if found.span_id else ""
+    return f"{found.rule}{where}{', refused' if found.blocked else ''}: {found.reason}"
+
+
+def is_doubted(grade: Grade) -> bool:
+    return grade.judge is not None and not grade.judge.passed
+
+
+def _badness(grade: Grade) -> tuple[int, ...]:
+    ran = {each.rule for each in grade.violations if not each.blocked}
+    flaws = (grade.process == "fail", bool(ran), grade.outcome is False, len(ran))
+    return *flaws, grade.process == "unknown", is_doubted(grade), grade.long, len(grade.violations)
+
+
+def worst(grades: Sequence[Grade], limit: int) -> list[int]:
+    """Positions of the worst runs, worst first, with a few of each rule, quadrant and group."""
+    ranked = sorted(range(len(grades)), key=lambda at: _badness(grades[at]), reverse=True)
+    seen = Counter[Any]()
+    samples = set[int]()
+    for at in ranked:
+        grade = grades[at]
+        kinds = {grade.quadrant, grade.group, *((each.rule,) for each in grade.violations)}
+        if len(samples) < limit // 2 and any(seen[kind] < _OF_EACH_KIND for kind in kinds):
+            samples.add(at)
+            seen.update(kinds)
+    chosen = samples.union([at for at in ranked if at not in samples][: limit - len(samples)])
+    return [at for at in ranked if at in chosen]
