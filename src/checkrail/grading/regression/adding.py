@@ -28,6 +28,7 @@ from checkrail.policy.rules.base import Rule, digest_of
 from checkrail.trace.capture import is_cut
 from checkrail.trace.keys import load_key
 from checkrail.trace.reader import Trace
+from checkrail.trace.redaction import Redactor
 
 
 class Addition(NamedTuple):
@@ -52,7 +53,7 @@ def add_cases(
 
     Without a policy, the rules broken are those that the guard recorded.
     """
-    load_key()  # made now if there is none, so that an import's tokens stay the same
+    redactor = Redactor(load_key())  # before the grader, which would not make a missing key
     grader = Grader({"defaults": False} if policy is None else policy, labels=labels)
     files = sorted(path for path in folder.rglob("*") if path.name.lower().endswith(SUFFIXES))
     known: dict[str | None, Path] = {}
@@ -63,7 +64,7 @@ def add_cases(
         kinds[_kind(case)] += 1
     for run in runs:
         grade = grader(run)
-        broke = _broken(grade, run if policy is None else None)
+        broke = _broken(grade, run if policy is None else None, redactor)
         if not broke and grade.outcome is not False:
             yield Addition(grade.id, "passed")
             continue
@@ -82,7 +83,7 @@ def add_cases(
             yield addition
 
 
-def _broken(grade: Grade, as_recorded: Trace | None) -> list[Broken]:
+def _broken(grade: Grade, as_recorded: Trace | None, redactor: Redactor) -> list[Broken]:
     found = [
         Broken(rule=each.rule, kind=each.kind, tool=each.tool, cause=each.cause, reason=each.reason)
         for each in grade.violations
@@ -94,8 +95,8 @@ def _broken(grade: Grade, as_recorded: Trace | None) -> list[Broken]:
         for rule in span.rules:
             if rule not in faults:
                 reason = span.reason.removeprefix(f"{rule}: ") if type(span.reason) is str else None
-                cause = causes.get(rule, Rule.usual_cause)
-                found.append(Broken(rule=rule, tool=span.name, cause=cause, reason=reason))
+                said = redactor.redact({"rule": rule, "tool": span.name, "reason": reason})
+                found.append(Broken(**said, cause=causes.get(rule, Rule.usual_cause)))
     first: dict[tuple[str, str | None], Broken] = {}
     for each in found:
         first.setdefault((each.rule, each.tool), each)

@@ -25,6 +25,7 @@ from checkrail.grading.replay.steps import (
 )
 from checkrail.runtime import answering
 from checkrail.runtime.denials import Approval, ApprovalRequest, Denied
+from checkrail.runtime.foreign import FailureText
 from checkrail.runtime.reconciling import reconcile
 from checkrail.runtime.recording import Recording
 from checkrail.runtime.services import Services
@@ -162,6 +163,10 @@ class Player(MemorySink):
             self._fail(f"{what} has no result in the recording, where it did not finish")
         if error is not None and step.result is None:
             raise revive_error(str(error), step.error_type, call.tool.fails_cleanly)
+        # A failure that the policy can't see in the result was its framework's mark.
+        failed = step.status in ("error", "unknown") and isinstance(step.result, str)
+        if failed and call.engine.status_of(call.step, step.result)[0] == "ok":
+            return FailureText(step.result)
         try:
             return revive_result(step.result, call.tool.function)
         except NotRecorded as lack:
