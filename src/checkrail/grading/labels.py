@@ -4,7 +4,7 @@ import codecs
 import csv
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from checkrail.trace.errors import InputError
 from checkrail.trace.files import read_lines
 
 _IDS = ("trace_id", "id", "trace", "run_id", "run", "session_id", "session")
-_OUTCOMES = ("outcome", "success", "label", "reward", "correct", "passed", "result")
+_OUTCOMES = ("outcome", "success", "label", "reward", "correct", "passed", "result", "score")
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 20
 
@@ -27,7 +27,9 @@ class Label(NamedTuple):
 LabelSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def load_labels(source: LabelSource | None) -> dict[str, Label]:
+def load_labels(
+    source: LabelSource | None, read: Callable[[Any], Any] = read_outcome
+) -> dict[str, Label]:
     """Labels by the id of the trace or of its session."""
     labels: dict[str, Label] = {}
     for place, row in _rows(source):
@@ -37,7 +39,7 @@ def load_labels(source: LabelSource | None) -> dict[str, Label]:
             if not id or row.keys().isdisjoint(_OUTCOMES):
                 raise ValueError("expected a trace_id and an outcome")
             task = (text(first(row, "task_id", "task")) or "").strip()
-            label = Label(read_outcome(first(row, *_OUTCOMES)), task or None)
+            label = Label(read(first(row, *_OUTCOMES)), task or None)
             if labels.setdefault(id, label) != label:
                 raise ValueError("an earlier line gives this trace another label")
         except ValueError as error:

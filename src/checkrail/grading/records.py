@@ -58,7 +58,7 @@ class Spool:
         """Take in a document, or one line of a file, and yield the runs that begin in it."""
         try:
             yield from self._add(value, source, name, place)
-        except ValueError as error:
+        except (ValueError, OverflowError) as error:
             self._on_problem(f"{place}: {error}")
 
     def is_superseded(self, record: Record) -> bool:

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterable
+from functools import cached_property
 from sys import intern
 from typing import Any
 
 from checkrail.grading.playback import Act, Event
 from checkrail.grading.run import Run
 from checkrail.trace.cutting import cut, cut_args
+from checkrail.trace.patterns import credentials_in
 from checkrail.trace.reader import Trace
 from checkrail.trace.redaction import Redactor
 from checkrail.trace.span import Span
@@ -25,8 +27,17 @@ class Screen:
     def __init__(self, redactor: Redactor, run: Run) -> None:
         self.redactor, self._run = redactor, run
 
+    @cached_property
+    def _known(self) -> list[Any]:
+        """Credentials among the arguments, which an error may repeat with no name beside them."""
+        spans = self._run.spans if self._run.raw else ()
+        return [value for span in spans if span.args for value in credentials_in(span.args)]
+
+    def _redact(self, value: Any) -> Any:
+        return self.redactor.redact(value, self._known)
+
     def text(self, text: str) -> str:
-        shown: str = self.redactor.redact(text)
+        shown: str = self._redact(text)
         return shown if len(shown) <= _LONGEST else shown[: _LONGEST - 1] + "…"
 
     def name(self, text: str) -> str:
@@ -44,7 +55,7 @@ class Screen:
         return Trace(self.id(run.id), spans, self.text(run.source), run.incomplete)
 
     def _span(self, span: Span, act: Act | None) -> Span:
-        redact, given = self.redactor.redact, vars(span)
+        redact, given = self._redact, vars(span)
         fields: dict[str, Any] = {name: self.id(given[name]) for name in _IDS if given[name]}
         fields |= {name: self.text(given[name]) for name in _TEXTS if given[name]}
         for name in ("result", "text", "state"):

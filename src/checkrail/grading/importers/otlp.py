@@ -86,7 +86,7 @@ def _value(wrapped: Any) -> Any:
         return wrapped
     kind, value = next(iter(wrapped.items()), ("", None))
     if kind.startswith("array"):
-        return [_value(item) for item in as_map(value).get("values") or []]
+        return [_value(item) for item in objects(as_map(value).get("values") or [], "value")]
     if kind.startswith("kvlist"):
         return _attributes(as_map(value).get("values"))
     is_integer = kind.startswith("int") and str(value).removeprefix("-").isdecimal()

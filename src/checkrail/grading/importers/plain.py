@@ -73,7 +73,9 @@ def import_plain(record: Fields, name: str, source: str) -> Run:
 def _word(value: Any, spellings: dict[str, str], what: str) -> str:
     word = str(value).strip().lower().replace("-", "_").replace(" ", "_")
     if word not in spellings:
-        raise ValueError(f"unknown {what} {word[:50]!r}; {suggest(word, spellings)}")
+        # Quoted whole or not at all, so that redaction can tell a secret for what it is.
+        quoted = f" {value!r}" if isinstance(value, str) and len(value) <= 200 else ""
+        raise ValueError(f"unknown {what}{quoted}; {suggest(word, spellings)}")
     return spellings[word]
 
 
