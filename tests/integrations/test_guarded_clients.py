@@ -1,0 +1,63 @@
+"""A framework's real model class over a guarded client, with the provider scripted."""
+
+import agents
+import openai
+import pydantic_ai as pai
+import pytest
+from langchain.agents import create_agent
+from langchain_openai import ChatOpenAI
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from checkrail_integrations.langchain import GuardMiddleware
+from checkrail_integrations.openai_agents import guard_agent
+from checkrail_integrations.pydantic_ai import GuardCapability
+from tests.integrations.shop import LOOKUP, Shop, spans
+from tests.runtime.clients.provider import Provider
+
+
+async def through_langchain(shop, client, streamed):
+    model = ChatOpenAI(
+        model="small",
+        api_key="test",
+        root_async_client=client,
+        async_client=client.chat.completions,
+        streaming=streamed,
+    )
+    agent = create_agent(model, shop.tools, middleware=[GuardMiddleware(shop.guard)])
+    await agent.ainvoke({"messages": [("user", "Look")]}, {"configurable": {"thread_id": "chat"}})
+
+
+async def through_pydantic_ai(shop, client, streamed):
+    async def drain(ctx, events):
+        async for _ in events:
+            pass
+
+    model = OpenAIChatModel("small", provider=OpenAIProvider(openai_client=client))
+    agent = pai.Agent(model, tools=shop.tools, capabilities=[GuardCapability(shop.guard)])
+    await agent.run("Look", event_stream_handler=drain if streamed else None)
+
+
+async def through_openai_agents(shop, client, streamed):
+    model = agents.OpenAIChatCompletionsModel("small", client)
+    agent = agents.Agent(name="a", model=model, tools=[*map(agents.function_tool, shop.tools)])
+    run = {"starting_agent": guard_agent(agent, shop.guard), "input": "Look"}
+    run["run_config"] = agents.RunConfig(group_id="chat")
+    if streamed:
+        async for _ in agents.Runner.run_streamed(**run).stream_events():
+            pass
+    else:
+        await agents.Runner.run(**run)
+
+
+@pytest.mark.parametrize("run", [through_langchain, through_pydantic_ai, through_openai_agents])
+@pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
+async def test_a_guarded_client_beneath_an_adapter_gives_one_span_a_call(run, streamed):
+    shop = Shop(decorated=True)
+    provider = Provider({"calls": [("c0", *LOOKUP)]}, {"calls": (), "id": "reply_2"})
+    await run(shop, shop.guard.wrap(provider.client(openai.AsyncOpenAI)), streamed)
+    used = [
+        (span["name"], span["status"], span["usage"]["total_tokens"]) for span in spans("model")
+    ]
+    assert used == [("small", "ok", 120)] * 2
+    assert spans()[0]["asked_by"] == spans("model")[0]["span_id"]

@@ -1,0 +1,259 @@
+from typing import Annotated
+
+import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import ToolRetryMiddleware
+from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool, InjectedToolCallId, Tool, ToolException, tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import InjectedState, ToolRuntime
+from langgraph.types import Command, interrupt
+from pydantic import BaseModel
+
+from checkrail import Denied, PolicyWarning
+from checkrail_integrations.langchain import GuardMiddleware
+from tests.integrations.drivers import (
+    ChatModel,
+    LangChain,
+    LangGraph,
+    LangGraphAsync,
+    Script,
+)
+from tests.integrations.shop import NO_APPROVAL, REFUND, Shop, answers, decisions, spans
+
+OTHER = ("refund", {"order_id": "W2", "amount": 999})
+THREAD = {"configurable": {"thread_id": "chat"}}
+
+
+def paused(framework=LangChain, *rules, calls=(REFUND,), **options):
+    shop = Shop(*rules, **options)
+    return shop, framework(shop.guard, shop.tools, writes="refund").say("Go", list(calls), "Done.")
+
+
+def test_the_interrupt_shows_the_request_and_true_approves_it():
+    shop, agent = paused()
+    shown = agent.paused[0].value
+    assert (shown["request_id"], shown["args"]) == (shop.guard.pending()[0].id, REFUND[1])
+    agent.step(Command(resume=True))
+    assert (len(shop.refunds), answers()) == (1, [("approved", "langchain resume")])
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        False,
+        "no",
+        "yes",
+        1,
+        [True],
+        {"approved": "false"},
+        {"approved": True, "arguments": {"amount": 5}},
+        {"approved": True, "request_id": "another"},
+        {"approved": True, "args": "amount=5"},
+    ],
+    ids=str,
+)
+def test_a_resume_value_that_is_not_a_clear_yes_is_a_no(value):
+    shop, agent = paused()
+    agent.step(Command(resume=value))
+    assert (shop.refunds, answers()[0][0], agent.answer) == ([], "rejected", "Done.")
+
+
+def test_resuming_without_a_value_pauses_again_unless_the_guard_has_its_answer():
+    shop, agent = paused()
+    agent.step(None)
+    assert (len(agent.paused), answers()) == (1, [])
+    shop.guard.approve(agent.paused[0].value["request_id"], by="omar")
+    agent.step(None)
+    assert (len(shop.refunds), agent.answer) == (1, "Done.")
+
+
+@pytest.mark.parametrize("decorated", [False, True])
+@pytest.mark.parametrize(("amount", "refunds"), [(50, [("W1", 50)]), (500, [])])
+def test_an_edited_call_is_judged_anew(decorated, amount, refunds):
+    cap = {"id": "cap", "kind": "limit", "tools": "refund", "sum": "args.amount", "max": 200}
+    shop, agent = paused(LangChain, cap, decorated=decorated)
+    agent.step(Command(resume={"approved": True, "by": "maria", "args": {"amount": amount}}))
+    assert (shop.refunds, shop.guard.pending()) == (refunds, [])
+    agent.say("And the rest", [REFUND])
+    assert (shop.refunds, len(agent.paused)) == (refunds, 1)
+
+
+@pytest.mark.parametrize("framework", [LangGraph, LangGraphAsync])
+@pytest.mark.parametrize("by_id", [False, True])
+def test_in_a_tool_node_a_yes_goes_only_to_the_call_that_was_shown(framework, by_id):
+    shop, agent = paused(framework, calls=[REFUND, OTHER])
+    (shown,) = agent.paused
+    agent.step(Command(resume={shown.id: True} if by_id else True))
+    assert shop.refunds == [tuple(shown.value["args"].values())]
+    assert sum("waiting for approval" in text for text in agent.told) == 1
+
+
+def test_an_agent_pauses_for_each_of_several_writes():
+    shop, agent = paused(calls=[REFUND, OTHER])
+    agent.step(Command(resume={i.id: i.value["args"]["amount"] == 80 for i in agent.paused}))
+    assert shop.refunds == [("W1", 80)]
+
+
+def test_a_yes_does_not_cover_a_call_that_was_swapped_in_the_state():
+    shop, agent = paused(LangGraph)
+    reply = agent.graph.get_state(THREAD).values["messages"][-1]
+    swapped = AIMessage("", id=reply.id, tool_calls=[reply.tool_calls[0] | {"args": OTHER[1]}])
+    agent.graph.update_state(THREAD, {"messages": [swapped]})
+    agent.step(Command(resume=True))
+    assert shop.refunds == []
+
+
+def test_an_agent_inside_another_graph_pauses_and_resumes():
+    shop = Shop()
+    model = ChatModel(script=Script([[REFUND], "Done."]))
+    inner = create_agent(
+        model, shop.tools, middleware=[GuardMiddleware(shop.guard, writes="refund")]
+    )
+    graph = StateGraph(MessagesState).add_node("inner", inner).add_edge(START, "inner")
+    graph = graph.compile(checkpointer=InMemorySaver())
+    assert "__interrupt__" in graph.invoke({"messages": [("user", "Go")]}, THREAD)
+    assert list(graph.stream(Command(resume=True), THREAD, stream_mode="updates"))
+    assert (len(shop.refunds), len(spans("user"))) == (1, 1)
+
+
+def test_without_a_checkpointer_the_model_is_told_to_wait():
+    shop = Shop()
+    agent = LangChain(shop.guard, shop.tools, None, writes="refund", session_id=lambda _: "s")
+    assert "waiting for approval" in agent.say("Go", [REFUND], "Waiting.").told[0]
+
+
+def test_a_tool_node_without_any_id_tells_the_model_why():
+    shop = Shop()
+    agent = LangGraph(shop.guard, shop.tools, None, writes="refund").say("Go", [REFUND], "Sorry.")
+    assert (shop.refunds, decisions()) == ([], [("deny", "blocked", "no_session")])
+    assert "thread_id" in agent.told[0]
+
+
+@pytest.mark.parametrize("framework", [LangChain, LangGraph])
+@pytest.mark.parametrize("decorated", [False, True])
+def test_a_tools_own_interrupt_is_a_pause_and_gets_its_own_answer(framework, decorated):
+    guard = Shop().guard
+
+    def ship(order_id: str) -> str:
+        """Ship an order."""
+        return f"by {interrupt('Which carrier?')}"
+
+    agent = framework(guard, [guard.tool(ship) if decorated else ship], writes="ship")
+    agent.say("Go", [("ship", {"order_id": "W1"})], "Done.").step(Command(resume=True))
+    assert agent.paused[0].value == "Which carrier?"
+    agent.step(Command(resume="post"))
+    assert agent.told == ["by post"]
+    assert [span["status"] for span in spans()] == ["blocked", "paused", "ok"]
+
+
+@pytest.mark.parametrize("decorated", [False, True])
+def test_injected_parameters_are_not_arguments(decorated):
+    guard = Shop().guard
+
+    def note(
+        text: str,
+        runtime: ToolRuntime,
+        config: RunnableConfig,
+        state: Annotated[dict, InjectedState],
+        call_id: Annotated[str, InjectedToolCallId],
+        urgent: bool = False,
+    ) -> Command:
+        """Keep a note."""
+        return Command(update={"messages": [ToolMessage("noted", tool_call_id=call_id)]})
+
+    agent = LangChain(guard, [guard.tool(note) if decorated else note], writes="note")
+    agent.say("Go", [("note", {"text": "hi"})], "Done.").resume(True)
+    assert (agent.told, spans()[-1]["args"]) == (["noted"], {"text": "hi", "urgent": False})
+
+
+def test_tool_classes_string_tools_and_unknown_tools_are_covered():
+    class Wipe(BaseTool):
+        name: str = "wipe"
+        description: str = "Wipe a table."
+
+        def _run(self, table: str = "all") -> str:
+            raise ToolException("half wiped")
+
+    tools = [Wipe(handle_tool_error=True), Tool("echo", lambda text: text, "Echo.")]
+    guard = Shop(settings={"defaults": False}).guard
+    calls = [("wipe", {})], [("echo", {"__arg1": "hi"})], [("missing", {})]
+    agent = LangChain(guard, tools, writes="wipe").say("Go", *calls, "Done.")
+    assert agent.told[:2] == ["half wiped", "hi"]
+    assert [span["status"] for span in spans()] == ["unknown", "ok", "error"]
+    assert spans()[0]["args"] == {"table": "all"}
+
+
+def test_a_replayed_call_gets_its_artifact_back():
+    shop = Shop()
+
+    @tool(response_format="content_and_artifact")
+    def chart() -> tuple:
+        """Draw a chart."""
+        shop.lookups.append("chart")
+        return "drawn", {"points": 3}
+
+    agent = LangGraph(shop.guard, [chart, *shop.tools], writes="refund")
+    agent.say("Go", [("chart", {}), REFUND], "Done.").resume(True)
+    drawn = agent.graph.get_state(THREAD).values["messages"][2]
+    assert (drawn.text, drawn.artifact, shop.lookups) == ("drawn", {"points": 3}, ["chart"])
+
+
+def test_a_retry_middleware_repeats_a_read_but_not_a_write_of_unknown_outcome():
+    shop = Shop(NO_APPROVAL)
+    calls = [("get_order", {"order_id": "lost"}), ("refund", {"order_id": "slow"})]
+    retry = ToolRetryMiddleware(max_retries=1, initial_delay=0, jitter=False)
+    middleware = [retry, GuardMiddleware(shop.guard, writes="refund")]
+    agent = create_agent(
+        ChatModel(script=Script([calls, "No."])), shop.tools, middleware=middleware
+    )
+    agent.invoke({"messages": [("user", "Go")]}, THREAD)
+    assert (len(shop.lookups), len(shop.refunds)) == (2, 1)
+
+
+def test_a_structured_answer_is_judged_as_json():
+    class Verdict(BaseModel):
+        text: str
+
+    rule = {
+        "id": "no",
+        "kind": "forbid",
+        "tools": "$final",
+        "when": {"args.text": {"contains": "€"}},
+    }
+    model = ChatModel(script=Script([[("Verdict", {"text": "5 €"})]] * 3))
+    middleware = [GuardMiddleware(Shop(rule, decorated=True).guard)]
+    agent = create_agent(model, response_format=Verdict, middleware=middleware)
+    with pytest.raises(Denied, match="rule no"):
+        agent.invoke({"messages": [("user", "Go")]}, THREAD)
+
+
+def test_an_edit_that_brings_another_rule_in_is_not_covered_by_the_yes():
+    senior = {"id": "senior", "kind": "approval", "tools": "refund"}
+    shop, agent = paused(LangChain, senior | {"when": {"args.amount": {"gt": 100}}})
+    agent.step(Command(resume={"approved": True, "args": {"amount": 500}}))
+    assert (shop.refunds, shop.guard.pending()[0].rules) == ([], ["senior", "write_approval"])
+
+
+def test_the_yes_to_an_earlier_question_does_not_approve_a_later_write():
+    shop = Shop()
+    model = ChatModel(script=Script([[REFUND], "Done."]))
+    inner = create_agent(
+        model, shop.tools, middleware=[GuardMiddleware(shop.guard, writes="refund")]
+    )
+
+    def ask_then_run(state):
+        interrupt("May I start?")
+        return inner.invoke(state)
+
+    graph = StateGraph(MessagesState).add_node(ask_then_run).add_edge(START, "ask_then_run")
+    graph = graph.compile(checkpointer=InMemorySaver())
+    graph.invoke({"messages": [("user", "Go")]}, THREAD)
+    graph.invoke(Command(resume=True), THREAD)
+    with pytest.warns(PolicyWarning, match="stays paused"):
+        (shown,) = graph.invoke(None, THREAD)["__interrupt__"]
+    assert (shop.refunds, answers()) == ([], [])
+    graph.invoke(Command(resume={shown.id: True}), THREAD)
+    assert len(shop.refunds) == 1
