@@ -10,22 +10,19 @@ from checkrail.policy.paths import MISSING
 from checkrail.policy.steps import Holds
 from checkrail.runtime import asking, recovery, requests, upkeep
 from checkrail.runtime.admission import Admission, Answered, admit, ask_ahead
-from checkrail.runtime.denials import AlreadyRan, Approval, Denied
+from checkrail.runtime.approvers import give_up, read_reply
+from checkrail.runtime.denials import AlreadyRan, Denied
 from checkrail.runtime.foreign import PLAIN, is_pause
 from checkrail.runtime.frames import FRAME, Frame
 from checkrail.runtime.link import Link
 from checkrail.runtime.recording import Recording
 from checkrail.runtime.refusals import denial_for, explain_fault, own_denial, record_blocked
-from checkrail.runtime.requests import Answer
 from checkrail.runtime.services import Services
 from checkrail.runtime.settling import read_ending, settle
-from checkrail.runtime.tools import SUBJECT, Tool
+from checkrail.runtime.tools import Tool
 from checkrail.stores.base import Unconfirmed
-from checkrail.trace.canonical import args_hash
 from checkrail.trace.errors import TraceError
-from checkrail.trace.logs import log
 from checkrail.trace.span import Status
-from checkrail.trace.values import snapshot
 
 T = TypeVar("T")
 
@@ -298,47 +295,14 @@ class Call:
         raise denial from None
 
     def _read_reply(self, request: dict[str, Any], reply: Any) -> Answered:
-        if reply is True:
-            reply = Approval()
-        if not isinstance(reply, Approval):
-            return request, Answer(False, Approval().by)
-        # A value that comes back as it was shown, a credential's token for one, is no change.
-        shown = request["args"]
-        edits = {
-            k: v for k, v in (reply.args or {}).items() if snapshot(v) != shown.get(k, MISSING)
-        }
-        if not edits:
-            return request, Answer(True, str(reply.by))
-        if self.edits is None or SUBJECT in edits or not edits.keys() <= self.args.keys():
-            raise ValueError(f"it changed {', '.join(edits)}, which this call can't take")
-        # Hashed from what the approver saw, so that no other change rides on this approval.
-        redactor, seen = self._services.redactor, self._recording.step.args
-        edited_hash = args_hash(redactor.redact_args(seen | snapshot(edits), self._tool.redact))
-        self.edits |= edits
-        self.args = self.args | edits
-        return request, Answer(True, str(reply.by), edited_hash=edited_hash)
+        editable = () if self.edits is None else self.args.keys()
+        answer, edits = read_reply(self._recording, request, reply, editable)
+        if edits:
+            self.edits, self.args = (self.edits or {}) | edits, self.args | edits
+        return request, answer
 
     def _give_up(self, request: dict[str, Any], error: BaseException) -> NoReturn:
-        """The approver did not answer. That refuses this call, but is no rejection."""
-        span = self._recording.span
-        span |= {
-            "decision": "needs_approval",
-            "rules": request["rules"],
-            "request_id": request["id"],
-        }
-        if not isinstance(error, Exception) or self._is_pause(error):
-            # A call that only waited leaves its request for whoever was going to answer it.
-            record_blocked(self._recording, self.call_id, None if self._services.wait else request)
-            raise error
-        self._recording.note_error(error)
-        span["decision"] = "deny"
-        record_blocked(self._recording, self.call_id, request)
-        log.error("the approver failed", tool=span["name"], error=span["error"])
-        reason = f"it needs approval, and the approver failed ({span['error']})"
-        self._raise(own_denial(self._recording, request["rules"][0], reason))
-
-    def _is_pause(self, error: BaseException) -> bool:
-        return isinstance(error, self._services.pauses) or is_pause(error)
+        self._raise(give_up(self._recording, self.call_id, request, error))
 
     def succeed(self, result: Any = None, reply: Mapping[str, Any] | None = None) -> None:
         """End with a result, which the policy's `error_when` may still take for a failure.
@@ -352,7 +316,7 @@ class Call:
 
     def fail(self, error: BaseException, reply: Mapping[str, Any] | None = None) -> None:
         status: Status
-        if self._is_pause(error):
+        if self._services.is_pause(error):
             status = "paused"
         elif isinstance(error, self._tool.fails_cleanly):
             status = "error"

@@ -2,11 +2,14 @@
 
 from typing import Any
 
-from checkrail.policy.steps import State, StoreError
+from checkrail.policy.paths import HIDDEN
+from checkrail.policy.steps import State, Step, StoreError
 from checkrail.runtime import ledger, requests
 from checkrail.runtime.admission import Admission
 from checkrail.runtime.denials import AlreadyRan, ApprovalRequired, Denied
+from checkrail.runtime.link import Link
 from checkrail.runtime.recording import Recording
+from checkrail.runtime.tools import Tool
 
 
 def denial_for(call: Recording, admission: Admission) -> Denied:
@@ -74,3 +77,21 @@ def record_blocked(
         call.stand_alone()
     call.note_origin(call_id)
     call.emit("blocked", now)
+
+
+def surely_refused(link: Link, names: list[str]) -> set[str]:
+    """The tools that would be denied now, whatever their arguments."""
+    services = link.services
+    engine, now = services.engine, services.clock()
+
+    def is_refused(tool: Tool, state: State) -> bool:
+        write = tool.write or engine.is_write(tool.name)
+        step = Step("", tool.type, tool.name, HIDDEN, None, write, now, link.context, link.actor)
+        findings = engine.judge(step, state).findings
+        return any(finding.certain and finding.action == "deny" for finding in findings)
+
+    def select(state: State) -> set[str]:
+        ledger.require(state, link.root_id)
+        return {name for name in names if is_refused(services.tools.get(name) or Tool(name), state)}
+
+    return link.transact(now, select)

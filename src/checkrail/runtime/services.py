@@ -16,6 +16,7 @@ from cachetools import LRUCache
 from checkrail.policy.engine import Engine
 from checkrail.policy.steps import StoreError
 from checkrail.runtime.denials import ApprovalRequest
+from checkrail.runtime.foreign import is_pause
 from checkrail.runtime.ids import new_span_id
 from checkrail.runtime.tools import Tool
 from checkrail.stores.base import Store
@@ -74,6 +75,9 @@ class Services:
     def is_worker(self) -> bool:
         """False for a guard that only answers requests or reconciles."""
         return self.epoch is not None
+
+    def is_pause(self, error: BaseException) -> bool:
+        return isinstance(error, self.pauses) or is_pause(error)
 
     def shown(self, value: Any) -> Any:
         """A real value as the trace may show it."""

@@ -6,32 +6,30 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, Self, TypeVar, cast, get_args
+from typing import Any, Self, TypeVar, cast
 
-from checkrail.policy.errors import suggest
-from checkrail.policy.paths import HIDDEN, MISSING
-from checkrail.policy.steps import Ending, State, Step, StoreError
+from checkrail.policy.paths import MISSING
+from checkrail.policy.steps import State, StoreError
 from checkrail.runtime import ledger
 from checkrail.runtime.call import Call
 from checkrail.runtime.denials import ApprovalRequest, Denied
 from checkrail.runtime.frames import FRAME, Expected, Frame, current_frame
 from checkrail.runtime.link import Link, Opening
 from checkrail.runtime.reconciling import reconcile
-from checkrail.runtime.recording import Recording
+from checkrail.runtime.refusals import surely_refused
+from checkrail.runtime.reporting import observe, reported_step
 from checkrail.runtime.requests import as_request
 from checkrail.runtime.services import Services
 from checkrail.runtime.tools import Tool
 from checkrail.stores.base import REQUEST
-from checkrail.trace.errors import InputError
 from checkrail.trace.logs import log
 from checkrail.trace.messages import tool_name
-from checkrail.trace.span import SpanType, span_type
+from checkrail.trace.span import span_type
 from checkrail.trace.values import snapshot
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _FINAL = Tool("final", "final")
-_RECORDABLE = {*get_args(SpanType), "policy_check"} - {"agent", "final"}
 
 
 class Session:
@@ -200,37 +198,9 @@ class Session:
 
         Its fields stand as its arguments, apart from `result` and `error`.
         """
-        if type not in _RECORDABLE:
-            raise InputError(f"a step can't be recorded as {type!r}; {suggest(type, _RECORDABLE)}")
-        result, error = snapshot(fields.pop("result", None)), fields.pop("error", None)
-        known = self._services.tools.get(name)
-        tool = Tool(name, span_type(type), redact=known.redact if known else ())
-        link = self._link
-        recording = Recording(link, self._parent_id(), tool, fields)
-        now, span, engine = recording.stamp(), recording.span, recording.engine
-        failed = error or fields.get("status") in (
-            "error",
-            "failed",
-            "unknown",
-            "cancelled",
-            "blocked",
-        )
-        status = "error" if failed else engine.status_of(recording.step, result)[0]
-        ending = Ending("ok" if status == "ok" else "error", result, now)
-
-        def observe(state: State) -> tuple[int, list[dict[str, str]]]:
-            return ledger.tick(state, link.root_id, now), engine.observe(
-                recording.step, ending, state
-            )
-
+        recording, ending = reported_step(self._link, self._parent_id(), type, name, fields)
         with self._faults_refused():
-            seq, changes = link.transact(now, observe)
-            del span["decision"]
-            span |= {"seq": seq, "end_seq": seq, "recorded": True}
-            span |= {"changes": changes} if changes else {}
-            span |= {"error": recording.shown(str(error))} if error else {}
-            recording.note_result(MISSING if result is None else result)
-            recording.emit(ending.status, now)
+            observe(recording, ending)
         return recording.step.id
 
     def reconcile(
@@ -259,35 +229,14 @@ class Session:
         The default is the names of the guard's tools.
         """
         if tools is None:
-            return self._allowed_names(None)
+            known = self._services.tools.copy()
+            tools = [name for name, tool in known.items() if tool.type != "model"]
         named = [(tool_name(tool), tool) for tool in tools]
-        allowed = {None, *self._allowed_names(name for name, _ in named if name)}
-        return [tool for name, tool in named if name in allowed]
-
-    def _allowed_names(self, names: Iterable[str] | None) -> list[str]:
-        services, link = self._services, self._link
-        if names is None:
-            names = [name for name, tool in list(services.tools.items()) if tool.type != "model"]
-        tools = [services.tools.get(name) or Tool(name) for name in names]
-        engine, now = services.engine, services.clock()
-
-        def could_run(tool: Tool, state: State) -> bool:
-            write = tool.write or engine.is_write(tool.name)
-            step = Step(
-                "", tool.type, tool.name, HIDDEN, None, write, now, link.context, link.actor
-            )
-            return not any(
-                f.certain and f.action == "deny" for f in engine.judge(step, state).findings
-            )
-
-        def select(state: State) -> list[str]:
-            ledger.require(state, link.root_id)
-            return [tool.name for tool in tools if could_run(tool, state)]
-
-        if not services.shadow:
+        refused = set()
+        if not self._services.shadow:
             with self._faults_refused():
-                return link.transact(now, select)
-        return [tool.name for tool in tools]
+                refused = surely_refused(self._link, [name for name, _ in named if name])
+        return [tool for name, tool in named if name not in refused]
 
     def run_tools(
         self,
