@@ -31,10 +31,6 @@ class Comparison:
     operand: Any
     measure: str | None = None
 
-    @property
-    def of_length(self) -> bool:
-        return self.measure == "len"
-
     def evaluate(self, scope: Scope, comparer: Comparer) -> Truth:
         value = self.path.read(scope)
         if self.measure:

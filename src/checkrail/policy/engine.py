@@ -6,6 +6,7 @@ step of the store's; later it is `finish`ed. Live guards, grading and verificati
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from checkrail.policy import approvals
@@ -64,12 +65,13 @@ class Engine:
         setting = Setting(policy.groups, self._comparer)
         self._checkers = [rule.checker(setting) for rule in policy.active_rules]
         self._by_key = {checker.key: checker for checker in self._checkers}
-        self._writes = Selector(listed(policy.groups.get("write")), {})
+        writes = Selector(listed(policy.groups.get("write")), {})
+        self._is_write = lru_cache(_MAX_PLANS)(writes.covers)
         self._plans: dict[tuple[str, str, bool], Plan] = {}
 
     def is_write(self, name: str) -> bool:
         """Whether the policy's `write` group names this tool."""
-        return self._writes.covers(name)
+        return self._is_write(name)
 
     def plan(self, step: Step) -> Plan:
         key = (step.name, step.type, step.write)

@@ -10,7 +10,6 @@ from checkrail.policy.conditions import parse_condition
 from checkrail.policy.errors import PolicyError, suggest
 from checkrail.policy.paths import Path
 from checkrail.policy.scalars import seconds as seconds
-from checkrail.policy.scalars import spell_seconds as spell_seconds
 from checkrail.trace.values import snapshot
 
 CALL_ROOTS = ("args", "context")

@@ -32,9 +32,13 @@ def _build_rule(value: Any) -> Rule:
     if not isinstance(value, Mapping):
         raise PolicyError("expected a rule, such as {id: no_delete, kind: forbid, tools: delete}")
     kinds, kind = rule_kinds(), value.get("kind")
-    if isinstance(kind, str) and kind in kinds:
+    # `where:` with its lines indented wrongly, or deleted, must not quietly mean no condition.
+    empty = next((str(key) for key, item in value.items() if item is None), None)
+    if empty:
+        error = PolicyError("has no value; give it one, or leave the key out", (empty,))
+    elif isinstance(kind, str) and kind in kinds:
         return kinds[kind](**{str(key): item for key, item in value.items()})
-    if "kind" in value:
+    elif "kind" in value:
         error = PolicyError(f"unknown kind {kind!r}; {suggest(kind, kinds)}", ("kind",))
     else:
         error = PolicyError(f"'kind' is required: one of {', '.join(sorted(kinds))}")

@@ -96,7 +96,7 @@ class Comparer:
             return self.among(part, value)
         text = value if type(value) is str else _preview(value)
         if text is None or self.is_hidden(part):
-            return YES if type(part) is str and part in (text or "") else UNSEEN
+            return YES if text and type(part) is str and part in text else UNSEEN
         if not self.is_hidden(value):
             return UNDECIDED if type(part) is not str else YES if part in text else NO
         found = type(part) is str and text[:1] not in '{["' and part in TOKEN.sub("\0", text)

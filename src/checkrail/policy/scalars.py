@@ -44,11 +44,18 @@ def as_time(value: Any) -> datetime | None:
     return None
 
 
+def _is_small(value: Any) -> bool:
+    """Whether it is a number that compares natively as its decimal would."""
+    return (type(value) is int or type(value) is float) and -9e15 < value < 9e15
+
+
 def order(left: Any, right: Any) -> int | None:
     """-1, 0 or 1 for two numbers or two times; None where they have no order."""
-    first, second = as_number(left), as_number(right)
+    first, second = left, right
+    if not (_is_small(left) and _is_small(right)):
+        first, second = as_number(left), as_number(right)
     if first is not None and second is not None:
-        return (first > second) - (first < second)
+        return 1 if first > second else -1 if first < second else 0
     early, late = as_time(left), as_time(right)
     if early is None or late is None:
         return None

@@ -21,6 +21,7 @@ _PADDING = " \t\r\n#$£¥€"
 
 # Digests in one stored value.
 _NODE_SIZE = 256
+_ENTRY_LENGTH = 17  # with its space
 
 
 def _spans(text: str) -> Iterator[tuple[str, int, int]]:
@@ -60,16 +61,16 @@ def terms_needed(text: str) -> list[str] | None:
 
 
 def remember(table: Table, key: str, digests: Iterable[str], depth: int = 0) -> None:
-    """Add to a set that is kept as a trie of small values, since stores pay for each key written.
+    """Add distinct digests to a trie of small values, since stores pay for each key written.
 
     A full node passes new digests down by their next hex digit, so a set of a million is four
     or five reads deep.
     """
-    held = table.get(key, "").split()
-    new = sorted(set(digests).difference(held))
-    room = _NODE_SIZE - len(held)
+    node = table.get(key, "")
+    new = sorted(digest for digest in digests if digest not in node)
+    room = _NODE_SIZE - (len(node) + 1) // _ENTRY_LENGTH
     if new and room:
-        table[key] = " ".join(sorted(held + new[:room]))
+        table[key] = " ".join(sorted(node.split() + new[:room]))
     below: dict[str, list[str]] = {}
     for digest in new[room:]:
         below.setdefault(digest[depth], []).append(digest)

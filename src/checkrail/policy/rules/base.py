@@ -18,7 +18,8 @@ from checkrail.policy.selectors import EVERY_TOOL, Selector, listed
 from checkrail.policy.steps import Action, Cause, Ending, Objection, State, Step, Table
 from checkrail.trace.canonical import canonical
 from checkrail.trace.cutting import CUT
-from checkrail.trace.tokens import OPAQUE_KINDS, TOKEN, token_digest
+from checkrail.trace.names import name_kind
+from checkrail.trace.tokens import NAMED_SECRET, OPAQUE_KINDS, TOKEN, token_digest
 from checkrail.trace.values import OPAQUE, snapshot
 
 # A path that a rule reads, and the tools that it reads it of.
@@ -192,20 +193,34 @@ class Checker(Generic[R]):
 
     def keep(self, paths: Iterable[Path], scope: Scope) -> dict[str, Any]:
         """What these paths find, fit to be stored: credentials become tokens."""
-        redactor = self.comparer.redactor
         kept = {}
         for path in paths:
             value = path.find(scope)
             if value is HIDDEN:
                 kept[path.text] = _STORED_HIDDEN
             elif value is not MISSING:
-                name = next((key for key in reversed(path.keys) if key != "*"), None)
-                kept[path.text] = redactor.seal(value, name) if redactor else value
+                kept[path.text] = self._seal(path, value)
         return kept
+
+    def _seal(self, path: Path, value: Any) -> Any:
+        redactor = self.comparer.redactor
+        if redactor is None:
+            return value
+        # Text anywhere below a key such as `credentials` is one. A number there may be an amount.
+        secret = next((key for key in path.keys if name_kind(key) == NAMED_SECRET), None)
+        last = next((key for key in reversed(path.keys) if key != "*"), None)
+        items = value if path.is_plural else [value]
+        sealed = [redactor.seal(item, secret if type(item) is str else last) for item in items]
+        return sealed if path.is_plural else sealed[0]
 
 
 # Reads like a value that was cut away whole, and unlike HIDDEN it is JSON.
 _STORED_HIDDEN: dict[str, Any] = {CUT: {}}
+
+
+def found(paths: Iterable[Path], scope: Scope) -> dict[str, Any]:
+    """What these paths find, as it is: for a `Recalled` that is not stored."""
+    return {path.text: path.find(scope) for path in paths}
 
 
 class Recalled(Scope):

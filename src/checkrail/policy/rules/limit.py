@@ -71,7 +71,7 @@ class LimitChecker(Checker[Limit]):
     """Keeps `[total, first, end]` for each subject.
 
     With a window, entries `first` to `end` are a queue of `[time, amount]`, each under a key of
-    its own, so that a call touches only the entries that have just lapsed.
+    its own, so that a call touches only a few entries that have lapsed.
     """
 
     reserves = True
@@ -118,19 +118,22 @@ class LimitChecker(Checker[Limit]):
         cost = self._cost(step)
         if cost is MISSING or (cost is not HIDDEN and cost < 0):
             return Objection(f"{self.rule.sum} must be a number that is not negative", broken=True)
-        table = self.table(state)
-        spent = _load(self._current(table, key, step.at)[0])
         if cost is HIDDEN:
             return NOT_SHOWN
-        if not self._charged_after:
-            return self._over(spent, step) if _add(spent, cost) > self._max else None
-        if spent >= self._max:
+        table = self.table(state)
+        spent = self._spent(table, key, step.at, cost)
+        if self._is_over(spent, cost):
             return self._over(spent, step)
+        if not self._charged_after:
+            return None
         unmetered = table.get(f"{key}unmetered")
         if unmetered is None or self._has_lapsed(unmetered[0], step.at):
             return None
         reason = f"an earlier call reported no {self.rule.sum}, so what is left is not known"
         return Objection(reason, certain=False)
+
+    def _is_over(self, spent: Amount, cost: Amount) -> bool:
+        return spent >= self._max if self._charged_after else _add(spent, cost) > self._max
 
     def _over(self, spent: Amount, step: Step) -> Objection:
         cap = number_text(self._max) + (f" for {self.rule.sum}" if self._sum else " calls")
@@ -148,17 +151,20 @@ class LimitChecker(Checker[Limit]):
             return False
         return now - then >= self._window
 
-    def _current(self, table: Table, key: str, now: float | None) -> Any:
-        account = table.get(key, _UNUSED)
-        if self._window is None:
-            return account
-        total, first, end = account
-        while first < end and self._has_lapsed(table.get(f"{key}#{first}")[0], now):
-            total = _store(_subtract(_load(total), _load(table.pop(f"{key}#{first}", None)[1])))
+    def _spent(self, table: Table, key: str, now: float | None, cost: Amount) -> Amount:
+        """What counts against the limit. It may include lapsed calls, if `cost` fits even so."""
+        total, oldest, end = table.get(key, _UNUSED)
+        spent, first = _load(total), oldest
+        while (
+            first < end
+            and (first - oldest < _DROPPED_AT_ONCE or self._is_over(spent, cost))
+            and self._has_lapsed(table.get(f"{key}#{first}")[0], now)
+        ):
+            spent = _subtract(spent, _load(table.pop(f"{key}#{first}", None)[1]))
             first += 1
-        if first != account[1]:
-            account = table[key] = [total, first, end]
-        return account
+        if first != oldest:
+            table[key] = [_store(spent), first, end]
+        return spent
 
     def _charge(self, table: Table, key: str, cost: Amount, at: float | None) -> int:
         total, first, end = table.get(key, _UNUSED)
@@ -199,6 +205,7 @@ class LimitChecker(Checker[Limit]):
 
 
 _UNUSED = (0, 0, 0)
+_DROPPED_AT_ONCE = 8
 
 
 def _add(left: Amount, right: Amount) -> Amount:

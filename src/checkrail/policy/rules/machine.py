@@ -16,7 +16,7 @@ from checkrail.policy.fields import (
 )
 from checkrail.policy.paths import HIDDEN, MISSING, Path, Scope
 from checkrail.policy.rules import busy
-from checkrail.policy.rules.base import NOT_SHOWN, Checker, Reading, Recalled, Rule, Setting
+from checkrail.policy.rules.base import NOT_SHOWN, Checker, Reading, Recalled, Rule, Setting, found
 from checkrail.policy.selectors import Selector, listed
 from checkrail.policy.steps import Cause, Ending, Objection, State, Step
 from checkrail.policy.truth import YES, Truth
@@ -175,7 +175,7 @@ class MachineChecker(Checker[Machine]):
         for transition in self._transitions(*hold["call"]):
             if current in listed(transition.from_):
                 read = paths_in(transition.qualifier)
-                results = self.keep([path for path in read if path.is_earlier], ending)
+                results = found([path for path in read if path.root.endswith("result")], ending)
                 truth = self._fits(transition, Recalled(hold["kept"] | results))
                 if truth & YES:
                     return transition.to if truth == YES else LOST

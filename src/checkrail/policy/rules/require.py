@@ -18,7 +18,7 @@ from checkrail.policy.fields import (
     check_names,
 )
 from checkrail.policy.paths import HIDDEN, MISSING, Absent, Path
-from checkrail.policy.rules.base import NOT_SHOWN, Checker, Reading, Recalled, Rule, Setting
+from checkrail.policy.rules.base import NOT_SHOWN, Checker, Reading, Recalled, Rule, Setting, found
 from checkrail.policy.scalars import spell_seconds
 from checkrail.policy.selectors import EVERY_TOOL, Selector, listed
 from checkrail.policy.steps import WITHDRAWN, Ending, Objection, State, Step
@@ -107,6 +107,8 @@ class Require(Rule):
     state_fields: ClassVar[frozenset[str]] = frozenset({"after", "same", "where"})
 
     def checker(self, setting: Setting) -> "RequireChecker":
+        from checkrail.policy.rules.waiver import WaivableChecker  # it builds on this module
+
         return WaivableChecker(self, setting) if self.unless else RequireChecker(self, setting)
 
     @cached_property
@@ -246,12 +248,11 @@ class RequireChecker(Checker[Require]):
 
     def _remember(self, hold: dict[str, Any], ending: Ending, state: State) -> None:
         latest: dict[str, Any] = {"id": hold["id"], "at": ending.at}
-        kept = hold["prior"] | self.keep(self._result_paths, ending)
-        earlier = Recalled(kept)
+        earlier = Recalled(hold["prior"] | found(self._result_paths, ending))
         if self._where and self._answered_early:
             latest["truth"] = self._where.evaluate(earlier, self.comparer)
         elif self._where:
-            latest["kept"] = kept
+            latest["kept"] = hold["prior"] | self.keep(self._result_paths, ending)
         if self._recorded:
             # A decorated check gives its decision as its result, or as a field of it.
             in_result = (_RESULT_DECISION.read(ending), ending.result)
@@ -269,40 +270,3 @@ class RequireChecker(Checker[Require]):
             state.session[f"{self.key}unplaced"] = latest["count"]
         elif key is not MISSING:
             state.session[key] = latest
-
-
-class WaiverChecker(RequireChecker):
-    """Keeps, for each subject, the best of the earlier steps instead of the latest."""
-
-    def __init__(self, rule: Require, setting: Setting) -> None:
-        super().__init__(rule, setting)
-        self.key += "unless/"
-
-    def _store(self, key: str | Absent, latest: dict[str, Any], state: State) -> None:
-        best = state.session.get(key) if isinstance(key, str) else None
-        if latest.get("truth", YES) & YES and not (best and best.get("truth", YES) == YES):
-            super()._store(key, latest, state)
-
-
-class WaivableChecker(RequireChecker):
-    def __init__(self, rule: Require, setting: Setting) -> None:
-        super().__init__(rule, setting)
-        self._waiver = WaiverChecker(cast(Require, rule.waiver), setting)
-
-    def watches(self, step: Step) -> bool:
-        return super().watches(step) or self._waiver.watches(step)
-
-    def check(self, step: Step, state: State) -> Objection | None:
-        objection = super().check(step, state)
-        unwaived = objection and self._waiver.check(step, state)
-        return objection if unwaived and unwaived.certain else unwaived
-
-    def start(self, step: Step, state: State, applies: bool) -> Any:
-        hold = super().start(step, state, applies)
-        waiver = self._waiver.start(step, state, applies)
-        return {**(hold or {}), "unless": waiver} if waiver else hold
-
-    def finish(self, hold: Any, ending: Ending, state: State) -> None:
-        super().finish(hold, ending, state)
-        if "unless" in hold and ending.status == "ok":
-            self._waiver.finish(hold["unless"], ending, state)
