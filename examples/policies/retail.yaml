@@ -9,6 +9,8 @@ groups:
   pending: [cancel_pending_order, modify_pending_order_address, modify_pending_order_items,
             modify_pending_order_payment]
   delivered: [return_delivered_order_items, exchange_delivered_order_items]
+  closing: [cancel_pending_order, modify_pending_order_items, return_delivered_order_items,
+            exchange_delivered_order_items]
   swap: [modify_pending_order_items, exchange_delivered_order_items]
   authenticate: [find_user_id_by_email, find_user_id_by_name_zip]
 error_when: {result: {matches: "^Error"}}
@@ -21,9 +23,14 @@ rules:
   # Who is asking
   - id: authenticated
     kind: require
-    tools: [get_order_details, $pending, $delivered]
+    tools: [$pending, $delivered]
     after: $authenticate
     message: First find the user's id by their email, or by their name and zip code.
+  - id: early_lookup
+    kind: require
+    tools: get_order_details
+    after: $authenticate
+    action: warn   # the business policy forbids telling, not looking; deny keeps orders out of reach
   - id: own_profile
     kind: require
     tools: [get_user_details, modify_user_address]
@@ -35,7 +42,7 @@ rules:
   - id: is_pending
     kind: require
     tools: $pending
-    after: get_order_details
+    after: [get_order_details, $pending]   # each returns the order as it now stands
     same: [order_id]
     where: {result.status: pending}
     message: Check the order first. Only a pending order can be cancelled or modified.
@@ -48,12 +55,12 @@ rules:
     message: Check the order first. Only a delivered order can be returned or exchanged.
   - id: one_action
     kind: machine
-    tools: [$pending, $delivered]
+    tools: $closing
     per: args.order_id
     initial: open
     transitions:
-      - {from: open, call: [modify_pending_order_address, modify_pending_order_payment], to: open}
-      - {from: open, call: [cancel_pending_order, modify_pending_order_items, $delivered], to: closed}
+      - {from: open, call: $closing, to: closed}
+    message: An order is cancelled, returned, exchanged or has its items modified only once.
   - id: cancel_reason
     kind: forbid
     tools: cancel_pending_order
@@ -107,11 +114,11 @@ rules:
     message: The new payment method must differ from the original one.
 
 claims:
-  - {id: orders_are_private, never: get_order_details, without: $authenticate}
+  - {id: no_anonymous_return, never: return_delivered_order_items, without: $authenticate}
   - {id: own_address_only, never: modify_user_address, without: $authenticate,
      same: {args.user_id: result}}
-  - {id: pending_only, never: cancel_pending_order, without: get_order_details, same: [order_id],
-     where: {result.status: pending}}
+  - {id: pending_only, never: cancel_pending_order, without: [get_order_details, $pending],
+     same: [order_id], where: {result.status: pending}}
   - {id: cancelled_once, never: cancel_pending_order, more_than: 1, per: args.order_id}
   - {id: can_cancel, possible: cancel_pending_order}
   - {id: can_return, possible: return_delivered_order_items}
