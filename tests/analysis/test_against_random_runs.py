@@ -8,7 +8,9 @@ from checkrail import Policy
 from checkrail.analysis.verification import verify
 from checkrail.policy import approvals
 from checkrail.policy.engine import Engine
+from checkrail.policy.operators import Comparer
 from checkrail.policy.steps import Ending, State, Step
+from checkrail.policy.truth import NO, YES
 from checkrail.trace.canonical import args_hash
 from checkrail.trace.redaction import Redactor
 from tests.analysis.live import run_live
@@ -144,3 +146,67 @@ def test_verify_misses_nothing_that_random_runs_find_and_invents_nothing(seed):
                     if "no shorter" in result.summary:
                         assert result.sequence.calls <= len(history) + 1, id
     assert not seen & {(flaw.kind, flaw.name) for flaw in report.flaws}
+
+
+NUMBERS = [-1, 0, 1, 2.5, 3, 10, 11]
+WORDS = ["", "a", "ab", "b", "gift_1", "a gift_1", "ba"]
+
+
+def random_condition(chance, depth=0):
+    def of_number():
+        other = chance.choice([*NUMBERS, {"ref": "args.m"}, {"len_of": "args.list", "plus": 1}])
+        return {chance.choice(["eq", "ne", "gt", "gte", "lt", "lte"]): other}
+
+    def of_word():
+        return chance.choice(
+            [
+                {chance.choice(["eq", "ne", "contains"]): chance.choice(WORDS)},
+                {chance.choice(["in", "not_in"]): chance.sample(WORDS, 2)},
+                {chance.choice(["in", "not_in"]): {"ref": "args.list.*.word"}},
+                {"matches": chance.choice(["^a", "b$", "^gift_[0-9]+$", "a|b"])},
+                {"len": {chance.choice(["gt", "lt"]): 2}},
+                {"exists": chance.random() < 0.5},
+            ]
+        )
+
+    if depth < 2 and chance.random() < 0.4:
+        parts = [random_condition(chance, depth + 1) for _ in range(2)]
+        return chance.choice([{"any": parts}, {"all": parts}, {"not": parts[0]}])
+    item = chance.choice([{"item.word": of_word()}, {"item.n": of_number()}])
+    return chance.choice(
+        [
+            {"args.n": of_number()},
+            {"args.m": of_number()},
+            {"args.word": of_word()},
+            {"args.word": of_word()},
+            {"args.list": {chance.choice(["some", "every"]): item}},
+            {"args.list": {"count": {"where": item, chance.choice(["gt", "lt"]): 2}}},
+            {"args.list": {"len": of_number()}},
+            {"args.list.*.n": {"sum": of_number()}},
+            {"args.list.*.word": {"contains": chance.choice(WORDS[1:])}},
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_claim_holds_without_a_caveat_only_if_no_values_slip_past_its_rule(seed):
+    chance = random.Random(seed)
+    rule = {"id": "rule", "kind": "forbid", "tools": "pay", "when": random_condition(chance)}
+    claim = {"id": "claim", "never": "pay", "when": random_condition(chance)}
+    policy = Policy(defaults=False, rules=[rule], claims=[claim])
+    (result,) = verify(policy).claims
+    if result.sequence:
+        run_live(policy, result.sequence)
+    if result.status != "holds" or result.caveats:
+        return
+
+    def record():
+        return {"n": chance.choice(NUMBERS), "word": chance.choice(WORDS)}
+
+    comparer = Comparer(Redactor(b"key"))
+    forbidden, claimed = policy.rules[0].condition, policy.claims[0].as_count().condition
+    for _ in range(300):
+        items = [record() for _ in range(chance.choice([0, 1, 1, 2, 3, 4]))]
+        call = Step("1", "tool", "pay", record() | {"m": chance.choice(NUMBERS), "list": items})
+        truths = (claimed.evaluate(call, comparer), forbidden.evaluate(call, comparer))
+        assert truths != (YES, NO), call.args

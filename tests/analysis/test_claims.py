@@ -107,7 +107,7 @@ def test_a_claim_holds_by_its_rule_and_breaks_live_without_it(claim, guarding):
     run_live(unguarded, broken.sequence)
 
 
-OK, ERROR, UNKNOWN = (("refund", status) for status in ("ok", "error", "unknown"))
+OK, UNKNOWN = ("refund", "ok"), ("refund", "unknown")
 CHECK, LOOK = ("check", "ok"), ("look", "ok")
 BROKEN = {
     "at the threshold itself": (
@@ -211,6 +211,11 @@ BROKEN = {
         [rule("forbid", when={"args.ways": {"every": GIFT}})],
         [OK],
     ),
+    "by an item more than a count needs": (
+        {"never": "refund", "when": {"args.ways": {"count": {"where": GIFT, "gt": 2}}}},
+        [rule("forbid", when={"not": {"args.ways.*.id": {"contains": "cash"}}})],
+        [OK],
+    ),
     "by a multiple of a length": (
         {"never": "refund", "when": {"args.amount": {"gt": {"len_of": "args.who", "times": 50}}}},
         [rule("forbid", when={"args.amount": {"gt": {"len_of": "args.who", "times": 100}}})],
@@ -254,7 +259,8 @@ def test_a_broken_claim_gives_the_shortest_sequence_and_it_runs_live(claim, rule
     assert result.status == "broken"
     assert sorted(calls_in(result.sequence)) == sorted(calls)
     # The values tried for the items of a sum are a guess, and the summary must allow for that.
-    assert ("a shorter one may exist" if "*" in str(claim) else "no shorter one") in result.summary
+    is_guessed = "*" in claim.get("sum", "")
+    assert ("a shorter one may exist" if is_guessed else "no shorter one") in result.summary
     asked = run_live(policy, result.sequence)
     assert bool(asked) == (claim.get("without") != "$approval")
 

@@ -38,4 +38,4 @@ def _as_text(text: str) -> str:
     """Write as entity codes whatever Mermaid or HTML could take for syntax."""
     # The word `direction` is read as a statement wherever it stands in a line.
     coded = (c if c.isalnum() or c in " _.,-'()" else f"#{ord(c)};" for c in printable(text))
-    return "".join(coded).replace("direction ", "direction#32;")
+    return "".join(coded).replace("direction ", "direction#32;") or "#32;"

@@ -55,7 +55,7 @@ class FlawFinder:
             if things
         ]
         if asked:
-            self._report.covered.append(f"Whether {', '.join(asked)}.")
+            self._report.covered.append(f"Whether {'; whether '.join(asked)}.")
 
     def _is_banned(self, tool: Tool) -> bool:
         """Whether the policy says in so many words that this tool may not run."""

@@ -67,11 +67,11 @@ def _members(items: list[tuple[str, Any]]) -> list[str]:
         if kind == "CATEGORY":
             name = value.name.removeprefix("CATEGORY_")
             found = re.match(_CATEGORIES[name.removeprefix("NOT_")], char)
-            return bool(found) != name.startswith("NOT_")
+            return bool(found) != bool(name.startswith("NOT_"))
         return bool(value[0] <= ord(char) <= value[1] if kind == "RANGE" else value == ord(char))
 
     own = [chr(v[0] if kind == "RANGE" else v) for kind, v in items if kind in ("RANGE", "LITERAL")]
-    is_negated: bool = items[0][0] == "NEGATE"
+    is_negated = items[0][0] == "NEGATE"
     return [
         char
         for char in dict.fromkeys([*own, *_CHARACTERS])

@@ -66,7 +66,8 @@ class Shapes:
             return end
         gathered = Slot(end.name)
         gathered.item = end
-        gathered.lengths = _descend(start, path.keys[: path.keys.index("*")]).lengths
+        holder = _descend(start, path.keys[: path.keys.index("*")])
+        gathered.lengths, gathered.quantifiers = holder.lengths, holder.quantifiers
         return gathered
 
     def _learn(self, condition: Condition, demand: Demand, item: Slot | None) -> None:
@@ -120,16 +121,19 @@ def _learn_constant(comparison: Comparison, slot: Slot, constant: Any) -> None:
         operator = "has" if comparison.operator == "has" else "in"
         slot.child("*").add_test(operator, constants)
         slot.lengths.add(len(constants))
+        slot.quantifiers.add(str(comparison))
     else:
         slot.add_test(comparison.operator, constant)
 
 
 def _link(comparison: Comparison, slot: Slot, other: Slot) -> None:
     if comparison.operator in ("in", "not_in"):
+        other.quantifiers.add(str(comparison))
         other = other.child("*")
     elif comparison.operator == "contains" and slot.name == "text":
         slot.is_guessed = True
     elif comparison.operator == "contains":
+        slot.quantifiers.add(str(comparison))
         slot = slot.child("*")
     slot.merge(other)
     slot.own.links.add(str(comparison))

@@ -38,6 +38,7 @@ class Slot:
         self.tests: dict[str, tuple[str, Any]] = {}
         self.lengths: set[int] = set()
         self.links: set[str] = set()
+        # The tests of a list's items, each of which may need an item of its own.
         self.quantifiers: set[str] = set()
         self.is_ordered = self.is_summed = False
         # Set where the values tried are a guess, not a value for every case.
@@ -129,7 +130,7 @@ class Slot:
 
     def _sizes(self) -> list[int]:
         near = {size + step for size in self.lengths for step in (-1, 0, 1)}
-        near |= {2, len(self.quantifiers)}
+        near |= {2, len(self.quantifiers), max(self.lengths, default=0) + len(self.quantifiers)}
         return [1, 0, *sorted(size for size in near if 1 < size <= _MAX_LENGTH)]
 
     def _constants(self) -> list[Any]:

@@ -21,6 +21,7 @@ from checkrail.policy.truth import NO, UNDECIDED, YES
 Choice = Sequence[Demand]
 
 _MAX_TRIES = 1000
+_MIN_TRIES = 100
 _MAX_DEPTH = 300
 
 
@@ -52,7 +53,7 @@ def is_met(demand: Demand, world: World) -> bool | None:
 class Solver:
     def __init__(self, shapes: Shapes, blank: World) -> None:
         self._shapes, self._blank = shapes, blank
-        self._tries = 0
+        self._tries, self._max_tries = 0, _MAX_TRIES
 
     def solve(self, choices: Sequence[Choice]) -> World | None:
         """Values that meet a demand of each choice, or None if no candidates do."""
@@ -61,7 +62,9 @@ class Solver:
 
     def _extend(self, world: World, choices: Sequence[Choice], depth: int) -> bool:
         self._tries += 1
-        if self._tries > _MAX_TRIES or depth > _MAX_DEPTH:
+        if self._tries > self._max_tries or depth > _MAX_DEPTH:
+            # What was too hard once is likely to be so again.
+            self._max_tries = max(self._max_tries // 2, _MIN_TRIES)
             raise GaveUp
         undecided = []
         for choice in choices:
