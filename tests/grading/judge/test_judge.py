@@ -243,3 +243,14 @@ def test_the_command_refuses_an_endpoint_it_cannot_use(options, message, monkeyp
     Path("empty").mkdir()
     done = run_cli("judge", "empty", "--model", "m", *options)
     assert (done.returncode, message in done.stderr) == (2, True)
+
+
+def test_grade_shows_the_judges_verdict_beside_the_rules():
+    trace = run("wipe", guard=MemoryGuard(POLICY, traces="traces"))
+    Path("policy.json").write_text(json.dumps(POLICY))
+    with endpoint(cite) as server:
+        judging = ["--judge-model", "m", "--judge-base-url", server.url]
+        done = run_cli("grade", "traces", "--policy", "policy.json", "--json", *judging)
+    [entry] = json.loads(done.stdout)["traces"]
+    assert (done.returncode, entry["process"], entry["judge"]["score"]) == (1, "fail", 2)
+    assert entry["judge"]["span_ids"] == [trace.spans[-1].span_id]

@@ -1,7 +1,14 @@
 import pytest
 
 from checkrail.testing import replay
-from tests.integrations.drivers import DRIVERS, McpClient
+from tests.integrations.drivers import (
+    DRIVERS,
+    LangChain,
+    McpClient,
+    OpenAIAgents,
+    OpenAIAgentsStreamed,
+    PydanticAI,
+)
 from tests.integrations.shop import LOOKUP, REFUND, Shop
 
 SCRIPT = ([LOOKUP], [("get_order", {"order_id": "lost"})], [REFUND], "Done.")
@@ -23,3 +30,13 @@ def test_a_frameworks_run_replays_with_its_error_and_its_pause(framework, decora
         again = run()
     assert (shop.lookups, shop.refunds) == (["W1", "lost"], [("W1", 80)])
     assert (again.told, again.answer, replayed.diff()) == (first.told, "Done.", "")
+
+
+@pytest.mark.parametrize("framework", [LangChain, OpenAIAgents, OpenAIAgentsStreamed, PydanticAI])
+def test_a_frameworks_model_is_not_asked_when_its_replies_are_pinned(framework):
+    shop = Shop(is_async=framework.is_async, capture=True)
+    framework(shop.guard, shop.tools).say("Where is W1?", [LOOKUP], "Delivered.")
+    with replay(shop.guard, "traces", models=True) as replayed:
+        agent = framework(shop.guard, shop.tools).say("Where is W1?", "never said")
+    assert (agent.answer, agent.script.replies) == ("Delivered.", ["never said"])
+    assert (shop.lookups, replayed.diff()) == (["W1"], "")
