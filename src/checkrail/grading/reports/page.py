@@ -1,7 +1,9 @@
 """The report as one HTML file that needs nothing else."""
 
 import base64
+import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
@@ -18,6 +20,7 @@ from checkrail.trace.terminal import printable
 MAX_RUNS = 500
 _MAX_GROUPS = 12
 _MAX_LISTED = 50
+_CITED_SPANS = re.compile(r" \(spans? [\w, ]+\)")
 
 
 def write_page(report: Report, load: Callable[[int], Trace | None], path: Path) -> None:
@@ -30,6 +33,8 @@ def write_page(report: Report, load: Callable[[int], Trace | None], path: Path) 
         lstrip_blocks=True,
     )
     environment.filters["number"] = "{:,}".format
+    # A timeline shows the steps that a reason cites, and their ids would tell its reader nothing.
+    environment.filters["without_ids"] = partial(_CITED_SPANS.sub, "")
     style, script = _asset("page.css"), _asset("page.js")
     listed = wording.worst(report.traces, MAX_RUNS)
     page = environment.from_string(_asset("page.html")).generate(

@@ -25,6 +25,7 @@ MEASURES = {
     "evidence_missing_rate": ("Conclusions without evidence", "of the determined answers"),
     "trace_completeness": ("Complete records", "nothing missing or unfinished"),
 }
+_SIGNS = {">=": "at least", ">": "over", "<=": "at most", "<": "under", "and": "and"}
 _OF_EACH_KIND = 5
 
 
@@ -48,6 +49,14 @@ def interval(each: Estimate) -> str:
 def change(found: dict[str, Any]) -> str:
     words = {"unclear": "within chance"}
     return f"{found['change'] * 100:+.1f} points, {words.get(found['verdict'], found['verdict'])}"
+
+
+def gate(written: str) -> str:
+    """A gate such as `high_risk: loop_rate <= 0.05`, in plain words."""
+    metric, *rest = written.removeprefix("high_risk: ").split()
+    words = [_SIGNS.get(word) or percent(float(word)) for word in rest]
+    among = ", in runs with a write" if written.startswith("high_risk") else ""
+    return f"{MEASURES.get(metric, [metric])[0]}{among}: {' '.join(words)}"
 
 
 def headline(totals: Summary) -> str:
