@@ -3,8 +3,15 @@ from contextlib import closing
 
 import pytest
 
+from checkrail.runtime import upkeep
 from checkrail.stores.memory import MemoryStore
 from tests.support import need
+
+
+@pytest.fixture(autouse=True)
+def _no_rounds_unless_asked(monkeypatch):
+    """The guard of an earlier test would take the emptying of the shared Redis for a loss."""
+    monkeypatch.setattr(upkeep, "EVERY", 3600)
 
 
 def _servers():

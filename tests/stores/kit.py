@@ -1,5 +1,6 @@
 """Small things that the stores' tests share."""
 
+import json
 import multiprocessing
 import os
 import signal
@@ -73,7 +74,13 @@ def elsewhere(function, exit_code=0):
 def cli(*args):
     """The exit code and output of a command. Bad input raises, as it does inside `main`."""
     result = CliRunner().invoke(build_app(), list(args), catch_exceptions=False)
-    return result.exit_code, result.output
+    return result.exit_code, result.stdout
+
+
+def grades(*rules):
+    Path("policy.json").write_text(json.dumps({"defaults": False, "rules": rules}))
+    report = json.loads(cli("grade", "traces", "--policy", "policy.json", "--json")[1])
+    return [trace["process"] for trace in report["traces"]]
 
 
 def whole_trace(session_id):

@@ -18,6 +18,7 @@ from tests.stores.kit import (
     cli,
     effects,
     elsewhere,
+    grades,
     time_out,
     wait_until,
     whole_trace,
@@ -51,9 +52,7 @@ def test_an_approval_from_the_command_line_runs_the_call_and_is_in_its_trace(url
     assert (approval.type, approval.by, write.by) == ("approval", "dana", "dana")
     assert "ann@" not in str(approval)
     assert cli("audit", "traces")[0] == 0
-    Path("policy.json").write_text(json.dumps({"defaults": False, "rules": [APPROVAL]}))
-    graded = json.loads(cli("grade", "traces", "--policy", "policy.json", "--json")[1])
-    assert [trace["process"] for trace in graded["traces"]] == ["pass"]
+    assert grades(APPROVAL) == ["pass"]
 
 
 def test_a_rejection_from_the_command_line_tells_the_model_why(url, monkeypatch):

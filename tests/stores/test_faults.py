@@ -9,7 +9,7 @@ import pytest
 
 from checkrail import Denied, InputError
 from checkrail.runtime import upkeep
-from tests.runtime.kit import Clock, guard_with, refusal
+from tests.runtime.kit import Clock, guard_with, refusal, statuses
 from tests.stores.kit import APPROVAL, NO_RETRY, cap, cli, effects, wait_until, whole_trace, worker
 
 DURABLE = ("--appendonly", "yes")
@@ -206,8 +206,7 @@ def test_an_ending_in_doubt_counts_once(proxy, lost):
         assert refusal(refund, amount=1).rule == "cap"
 
 
-def test_a_call_takes_two_round_trips_when_nothing_competes(proxy, monkeypatch):
-    monkeypatch.setattr(upkeep, "EVERY", 3600)
+def test_a_call_takes_two_round_trips_when_nothing_competes(proxy):
     needs = {"id": "needs", "kind": "require", "tools": "refund", "after": "look", "same": "order"}
     daily = cap(10**6, sum="args.amount", window="1d", scope="actor")
     guard, refund = worker(
@@ -220,3 +219,35 @@ def test_a_call_takes_two_round_trips_when_nothing_competes(proxy, monkeypatch):
             look(order)
             refund(order)
         assert proxy.round_trips - before == 2 * 200
+
+
+def test_a_call_after_a_long_pause_does_not_fetch_the_whole_window(proxy):
+    hourly, clock = cap(300, window="1h", scope="global"), Clock()
+    guard, refund = worker(proxy.url, hourly, clock=clock)
+    with guard.session():
+        for _ in range(300):
+            refund()
+    clock.now += 3600
+    guard, refund = worker(proxy.url, hourly, clock=clock)
+    with guard.session():
+        before = proxy.round_trips
+        assert refund() == "done"
+        assert proxy.round_trips - before < 50
+
+
+async def test_a_call_cancelled_while_the_store_admits_it_uses_nothing_up():
+    guard = guard_with(cap(1), NO_RETRY, store="sqlite:///state.db")
+
+    @guard.tool(write=True)
+    async def refund():
+        return "done"
+
+    async with guard.session("s"):
+        with closing(sqlite3.connect("state.db")) as other:
+            other.execute("BEGIN IMMEDIATE")
+            call = asyncio.ensure_future(refund())
+            await asyncio.sleep(0.01)
+            call.cancel()
+            await asyncio.wait([call])
+        wait_until(lambda: statuses() == ["blocked"])
+        assert await refund() == "done"

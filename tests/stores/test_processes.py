@@ -20,6 +20,7 @@ from tests.stores.kit import (
     cli,
     effects,
     elsewhere,
+    grades,
     processes,
     time_out,
     whole_trace,
@@ -160,3 +161,13 @@ def test_a_hundred_kills_lose_no_write_and_break_no_limit(url):
     assert unknown and unknown == {span.span_id for span in spans if span.status == "unknown"}
     code, output = cli("audit", "traces")
     assert code == 0, output
+
+
+def test_a_trace_graded_alone_keeps_what_a_wider_rule_decided(url):
+    rule = cap(1, scope="global")
+    guard, refund = worker(url, rule)
+    for _ in range(2):
+        with guard.session():
+            refusal(refund)
+    assert grades(rule) == ["pass", "fail"]
+    assert grades(rule | {"max": 5}) == ["unknown", "unknown"]

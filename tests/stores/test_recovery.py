@@ -23,6 +23,7 @@ from tests.stores.kit import (
     die,
     effects,
     elsewhere,
+    grades,
     processes,
     time_out,
     wait_until,
@@ -97,6 +98,7 @@ def test_the_command_lists_and_reconciles_it_without_a_policy(url, happened):
     write, reconciled, _ = whole_trace("s")
     assert (write.status, reconciled.reconciles, reconciled.by) == ("unknown", span_id, "dana")
     assert cli("audit", "traces")[0] == 0
+    assert grades(*RULES) == ["fail" if happened else "pass"]
 
 
 def test_given_the_trace_folder_the_command_records_at_once(url):

@@ -5,7 +5,7 @@ from pathlib import Path
 from urllib.parse import parse_qsl, urlencode
 
 from checkrail.policy.errors import PolicyError, suggest
-from checkrail.policy.fields import seconds
+from checkrail.policy.scalars import seconds
 from checkrail.stores.durable import TIMEOUT, DurableStore
 from checkrail.trace.errors import InputError
 
