@@ -16,6 +16,7 @@ from contextlib import asynccontextmanager, contextmanager, nullcontext, suppres
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, TypedDict, Unpack
+from weakref import WeakKeyDictionary
 
 from pydantic_core import to_jsonable_python
 
@@ -37,6 +38,9 @@ from checkrail_integrations._calls import (
     prepare,
 )
 
+# A write is one under all of a guard's adapters, since agents can share tools and each other.
+_WRITES: WeakKeyDictionary[Guard, list[str]] = WeakKeyDictionary()
+
 
 class Options(TypedDict, total=False):
     """Every adapter's keywords. Each function is given the framework's own context object."""
@@ -55,13 +59,15 @@ class Adapter:
             raise TypeError(f"expected a checkrail Guard, not {type(guard).__name__}")
         for name in options.keys() - Options.__annotations__.keys():
             raise TypeError(f"unknown option {name!r}{_nearest(name, Options.__annotations__)}")
-        self.guard, self._options = guard, options
+        self.guard, self.options = guard, options
         self.pauses = options.get("pause", True)
         self._framework, self._id_hint = framework, id_hint
         writes = options.get("writes") or ()
         self._writes = [writes] if isinstance(writes, str) else list(writes)
         if not all(isinstance(name, str) for name in self._writes):
             raise TypeError("writes takes the names of tools, not the tools")
+        known = _WRITES.setdefault(guard, [])
+        known += [glob for glob in self._writes if glob not in known]
         self._check_policy: Callable[[], None] | None = guard.defer_tool_check()
         self._met: set[str] = set()
 
@@ -75,7 +81,7 @@ class Adapter:
         return write
 
     def is_named_write(self, name: str) -> bool:
-        return any(fnmatchcase(name, glob) for glob in self._writes)
+        return any(fnmatchcase(name, glob) for glob in _WRITES[self.guard])
 
     def check_tools(self) -> None:
         """Warn, once the tools have been met, of names that fit none and of a lack of writes."""
@@ -83,9 +89,10 @@ class Adapter:
         if check_policy is None:
             return
         check_policy()
+        names = self._met | self.guard.tools.keys()
         for glob in self._writes:
-            if not any(fnmatchcase(name, glob) for name in self._met):
-                _warn(f"writes names {glob!r}, which matches no tool{_nearest(glob, self._met)}")
+            if not any(fnmatchcase(name, glob) for name in names):
+                _warn(f"writes names {glob!r}, which matches no tool{_nearest(glob, names)}")
         tools = self.guard.tools.values()
         if not (self.guard.policy.groups.get("write") or any(tool.write for tool in tools)):
             _warn(
@@ -121,16 +128,14 @@ class Adapter:
             return self._without_session(step, error)
 
     def _session_for(self, source: Any, conversation_id: Any) -> Session:
-        id = (
-            self._option("session_id", source) if "session_id" in self._options else conversation_id
-        )
+        id = self._option("session_id", source) if "session_id" in self.options else conversation_id
         if id in (None, ""):
             raise _NoSession
         actor, context = self._option("actor", source), self._option("context", source)
         return self.guard.session(str(id), actor=actor, context=context)
 
     def _option(self, name: str, source: Any) -> Any:
-        given = self._options.get(name)
+        given = self.options.get(name)
         value = given(source) if callable(given) else given
         if asyncio.iscoroutine(value):
             value.close()

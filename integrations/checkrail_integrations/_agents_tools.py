@@ -129,7 +129,7 @@ class _Invoker:
         def read(output: Any) -> Any:
             if failures:
                 raise failures[0]
-            return read_result(mcp_results[-1]) if mcp_results else output
+            return read_result(mcp_results[-1]) if mcp_results and not self._function else output
 
         async def body(edits: Args) -> Any:
             sent = json.dumps(read_object(arguments) | edits, default=str) if edits else arguments

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
@@ -170,6 +171,7 @@ class _GuardedClient:
         self, name: str, arguments: Args | None = None, *more: Any, **keywords: Any
     ) -> Any:
         adapter = self._adapter
+        is_shadow = adapter.guard.mode == "shadow"
 
         async def body(edits: Args) -> Any:
             sent = (arguments or {}) | edits if edits else arguments
@@ -179,7 +181,8 @@ class _GuardedClient:
             async with adapter.asession(self._client, None, name) as session:
                 with adapter.refusing_faults(session, name):
                     if name not in self._listed:
-                        await self._list_tools()
+                        with suppress(MCPError) if is_shadow else nullcontext():
+                            await self._list_tools()
                     tool = self._listed.get(name)
                     schema = tool.input_schema if tool else {}
                     asked = ToolCall(

@@ -31,8 +31,10 @@ def guard_agent(agent: AnyAgent, guard: Guard, **options: Unpack[Options]) -> An
     """
     if not isinstance(agent, Agent):
         raise TypeError(f"guard_agent takes an Agent, not {type(agent).__name__}")
-    if isinstance(agent, _Guarded) and options:
-        raise InputError(f"the agent {agent.name!r} is guarded already, so its options are set")
+    if isinstance(agent, _Guarded):
+        earlier = agent._adapter.options
+        if any(earlier.get(name) != value for name, value in options.items() if name != "writes"):
+            raise InputError(f"the agent {agent.name!r} is guarded already, with other options")
     _guard(agent, Adapter(guard, "openai-agents", _ID_HINT, **options))
     return agent
 

@@ -60,6 +60,15 @@ class Driver:
         self.start(text)
         return self
 
+    def take_over(self, other, *replies):
+        """Adopt what another driver's framework saved of its paused run."""
+        self.script.replies += replies
+        saved = ("paused", "history", "result")
+        vars(self).update({name: vars(other)[name] for name in saved if name in vars(other)})
+        if hasattr(self, "graph"):
+            self.graph.checkpointer = other.graph.checkpointer
+        return self
+
 
 class ChatModel(BaseChatModel):
     script: Script

@@ -1,5 +1,8 @@
+import os
+import sys
+
 import pytest
-from mcp import Client, types
+from mcp import Client, StdioServerParameters, types
 from mcp.server.mcpserver import Context, MCPServer
 
 from checkrail import InputError
@@ -147,15 +150,41 @@ async def test_anothers_hint_can_mark_a_write_but_not_unmake_one(read_only, name
     assert len(shop.refunds) == runs
 
 
-async def test_a_client_refuses_when_it_cannot_list_the_tools():
+async def test_a_server_in_another_process_keeps_one_session_over_stdio():
+    program = """
+from checkrail import Guard
+from checkrail_integrations.mcp import guard_server
+from mcp.server.mcpserver import MCPServer
+
+guard, server = Guard(), MCPServer("shop")
+server.add_tool(lambda order_id, amount: "refunded", name="refund")
+with guard.session("desk"):
+    guard_server(server, guard, writes="refund").run()
+"""
+    started = StdioServerParameters(
+        command=sys.executable, args=["-c", program], env=dict(os.environ)
+    )
+    async with Client(started, elicitation_callback=answering(YES)) as client:
+        assert (await client.call_tool(*REFUND)).content[0].text == "refunded"
+    assert [(s["session_id"], s["status"]) for s in spans()] == [
+        ("desk", "blocked"),
+        ("desk", "ok"),
+    ]
+
+
+@pytest.mark.parametrize("mode", ["enforce", "shadow"])
+async def test_a_client_that_cannot_list_the_tools_refuses_except_in_shadow_mode(mode):
     async def no_listing(context, call_next):
         if context.method == "tools/list":
             raise RuntimeError("down")
         return await call_next(context)
 
-    shop = Shop()
+    shop = Shop(mode=mode)
     server = mcp_server(shop.tools)
     server.middleware.append(no_listing)
-    async with guard_client(Client(server), shop.guard, session_id="s") as client:
-        assert (await client.call_tool(*REFUND)).is_error
-    assert (shop.refunds, decisions()) == ([], [("deny", "blocked", "adapter_error")])
+    client = Client(server, validate_tool_results=False)
+    async with guard_client(client, shop.guard, session_id="s"):
+        await client.call_tool(*REFUND)
+    refused = [], [("deny", "blocked", "adapter_error")]
+    ran = [("W1", 80)], [("allow", "ok")]
+    assert (shop.refunds, decisions()) == (ran if mode == "shadow" else refused)

@@ -223,3 +223,13 @@ async def test_mcp_tools_are_writes_by_their_hints_and_an_error_result_is_no_suc
         await Runner.run(agent, state, run_config=CHAT)
     assert [span["status"] for span in spans()] == ["ok", "blocked", "unknown"]
     assert spans()[-1]["args"] == {"order_id": "slow", "amount": 25}
+
+
+async def test_writes_reach_a_hand_off_target_that_was_guarded_before():
+    shop = Shop()
+    billing = guard_agent(agent_named("billing", [REFUND], tools=shop.tools), shop.guard)
+    triage = agent_named("triage", [TRANSFER], handoffs=[billing])
+    result = await Runner.run(
+        guard_agent(triage, shop.guard, writes="refund"), "Go", run_config=CHAT
+    )
+    assert (shop.refunds, len(result.interruptions)) == ([], 1)

@@ -117,6 +117,17 @@ def test_an_answer_given_to_the_guard_stands_when_the_run_resumes(start, answer,
     assert [by for _, by in answers()] == ["omar"]
 
 
+def test_another_guard_on_the_same_store_resumes_the_run(start):
+    durable = {"store": "sqlite:///state.db"}
+    first, asking = start(guard_options=durable)
+    asking.say("Refund W1", [REFUND])
+    first.guard.close()
+    second, resuming = start(guard_options=durable)
+    resuming.take_over(asking, "Done.").resume(True, by="maria")
+    assert (first.refunds, second.refunds, resuming.answer) == ([], [("W1", 80)], "Done.")
+    assert answers() == [("approved", "maria")]
+
+
 def test_a_yes_does_not_carry_over_to_a_changed_policy(start):
     shop, agent = start()
     agent.say("Refund W1", [REFUND], "Waiting.")
