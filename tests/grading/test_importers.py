@@ -384,3 +384,17 @@ def test_no_damage_to_a_record_raises():
     Path("damaged.jsonl").write_text("\n".join(map(json.dumps, damaged)))
     report = grade("damaged.jsonl", policy(VERIFIED), html="page.html", junit="junit.xml")
     assert report.traces and all(problem.startswith("damaged.jsonl") for problem in report.problems)
+
+
+def test_a_users_turn_grounds_a_value_in_an_imported_conversation():
+    rule = {
+        "id": "g",
+        "kind": "grounded",
+        "tools": "refund",
+        "paths": ["args.id"],
+        "sources": ["user"],
+    }
+    invented = chat([["refund"]])
+    invented[1]["content"] = "Refund my order"
+    found = grade([chat([["refund"]]), invented], policy(rule)).traces
+    assert [each.process for each in found] == ["pass", "fail"]

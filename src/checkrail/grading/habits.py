@@ -58,7 +58,7 @@ class Habits:
         # Writes whose outcome is unknown, and for each tool its failures that nothing has resolved.
         unsettled: dict[tuple[str, str | None], list[Recovery]] = defaultdict(list)
         unresolved: dict[str, tuple[State, list[Recovery]]] = {}
-        calls = 0
+        calls = concluded = 0
         # For each rule, how often it surely fired, and how often it may have.
         fired: dict[str, list[int]] = defaultdict(lambda: [0, 0])
         for act, ending in events:
@@ -76,8 +76,8 @@ class Habits:
                 if ending.status == "ok":
                     self._note_success(step, ending, unresolved)
             elif act.is_conclusion:
-                for _, waiting in unresolved.values():
-                    _blame(waiting)
+                _blame([each for each in failures[concluded:] if not each.recovered])
+                concluded = len(failures)
             elif act.is_call:
                 calls += 1
                 verdict = self._sameness.judge(step, state)

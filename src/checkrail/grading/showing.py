@@ -31,7 +31,8 @@ class Screen:
     def _known(self) -> list[Any]:
         """Credentials among the arguments, which an error may repeat with no name beside them."""
         spans = self._run.spans if self._run.raw else ()
-        return [value for span in spans if span.args for value in credentials_in(span.args)]
+        found = (value for span in spans if span.args for value in credentials_in(span.args))
+        return list({repr(value): value for value in found}.values())
 
     def _redact(self, value: Any) -> Any:
         return self.redactor.redact(value, self._known)
