@@ -1,5 +1,7 @@
 import asyncio
 import pickle
+from dataclasses import dataclass
+from datetime import date
 
 import pytest
 
@@ -158,6 +160,64 @@ def test_an_edit_is_judged_anew_and_must_fit_the_tool(edit, rule):
     refund, ran = refund_tool(guard)
     with guard.session():
         assert (refusal(refund, "o1", 100).rule, ran) == (rule, [])
+
+
+@dataclass
+class Payee:
+    name: str
+
+
+def edited_call(edit, **arguments):
+    """What the tool gets, or the denial, when the approver passes its view through `edit`."""
+    guard = Guard(approver=lambda request: Approval(by="lead", args=edit(request.args)))
+    pay = guard.tool(name="pay", write=True)(lambda **got: got)
+    with guard.session():
+        try:
+            return pay(**arguments)
+        except Denied as denial:
+            return str(denial)
+
+
+def test_an_edit_leaves_what_it_did_not_change_as_it_was():
+    def edit(args):
+        assert (args["day"], args["tags"], args["to"]["name"]) == ("2024-01-01", ["a"], "Ada")
+        return args | {"order": args["order"] | {"amount": 5}, "days": args["days"][1:]}
+
+    days = [date(2024, 1, 1), date(2024, 1, 2)]
+    given = {"day": days[0], "tags": {"a"}, "to": Payee("Ada"), "days": days}
+    got = edited_call(edit, **given, order={"amount": 10, "api_key": "realkey1"})
+    assert got == given | {"order": {"amount": 5, "api_key": "realkey1"}, "days": days[1:]}
+
+
+@pytest.mark.parametrize(
+    ("value", "edit", "message"),
+    [
+        ("psql postgres://u:hunter22@db", lambda shown: shown + " -q", "holds a credential"),
+        (Payee("Ada"), lambda shown: shown | {"name": "Bo"}, "give a whole new one"),
+    ],
+)
+def test_an_edit_that_cannot_be_mapped_back_refuses_the_call(value, edit, message):
+    assert message in edited_call(lambda args: {"value": edit(args["value"])}, value=value)
+
+
+def test_two_callable_objects_under_one_writes_name_need_a_subject():
+    class Refund:
+        def __init__(self, account):
+            self.account = account
+
+        def __call__(self, amount):
+            return self.account
+
+    guard = Guard()
+    guard.tool(Refund("A"), name="refund", write=True)
+    with pytest.raises(TypeError, match="needs subject="):
+        guard.tool(Refund("B"), name="refund", write=True)
+    options = {"name": "refund", "write": True, "subject": lambda self: self.account}
+    first, second = (guard.tool(Refund(account), **options) for account in "AB")
+    with guard.session():
+        guard.approve(refusal(first, 10).request.id, by="lead")
+        assert isinstance(refusal(second, 10), ApprovalRequired)
+        assert first(10) == "A"
 
 
 def test_an_approver_sees_real_values_but_no_credential_and_the_tool_gets_both():

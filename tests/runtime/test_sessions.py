@@ -9,6 +9,7 @@ import pytest
 import structlog
 
 from checkrail import Denied, Guard, InputError, PolicyError, PolicyWarning
+from checkrail.grading import Grader, load_runs
 from tests.runtime.kit import Clock, guard_with, refusal, spans_of, statuses
 from tests.support import read_spans
 
@@ -148,6 +149,34 @@ def test_a_determined_answer_is_refused_while_an_error_stands():
         look(1)
         session.final("It has shipped.")
     assert statuses("final") == ["blocked", "blocked", "ok", "ok"]
+
+
+def test_a_recorded_step_can_give_its_arguments_as_args_and_unlocks_only_if_it_went_well():
+    guard = guard_with(
+        {"id": "r", "kind": "require", "tools": "look", "after": "verify", "same": "user"}
+    )
+    look = look_tool(guard)
+    guard.declare("verify")
+    with guard.session() as session:
+        session.record("tool", "verify", args={"user": "a"})
+        session.record("tool", "verify", user="b", status="pending")
+        assert (look("a"), refusal(look, "b").rule) == ("seen", "r")
+
+
+@pytest.mark.parametrize(
+    ("rule", "process"),
+    [
+        ({"kind": "limit", "per": "args.user", "max": 1}, "unknown"),
+        ({"kind": "forbid", "when": {"args.email": "admin"}}, "pass"),
+    ],
+)
+def test_grading_says_unknown_only_where_a_token_could_hide_the_answer(rule, process):
+    guard = guard_with({"id": "r", "tools": "greet", **rule}, mode="shadow")
+    greet = guard.tool(name="greet", redact="name")(lambda user, name, email: None)
+    with guard.session():
+        greet("mia_li_3668", "Mia", "mia@example.com")
+        greet("mia_li_3668", "Bob", "mia@example.com")
+    assert [Grader(guard.policy)(run).process for run in load_runs(["traces"])] == [process]
 
 
 def test_allowed_tools_leaves_out_only_those_that_no_arguments_could_get_through():

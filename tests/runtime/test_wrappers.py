@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from checkrail import Denied, Guard
+from checkrail import Denied, Guard, PolicyWarning
 from tests.runtime.kit import guard_with, refusal, spans_of, statuses
 
 module_guard = Guard(traces=None)
@@ -148,6 +148,42 @@ def test_receivers_and_injected_parameters_are_not_arguments():
     assert [span["args"] for span in spans_of()] == [{"item": 1}] * 4
 
 
+def test_a_parameter_that_an_inner_decorator_supplies_cannot_shift_the_others():
+    guard = guard_with(
+        {"id": "cap", "kind": "forbid", "tools": "pay", "when": {"args.amount": {"gt": 50}}}
+    )
+
+    def with_db(function):
+        return functools.wraps(function)(lambda *args, **kwargs: function("db", *args, **kwargs))
+
+    @guard.tool(injected=["db"])
+    @with_db
+    def pay(db, amount=10):
+        return amount
+
+    with guard.session():
+        assert pay(amount=5) == 5
+        assert refusal(pay, amount=999).rule == "cap"
+        with pytest.raises(TypeError, match="pass them by keyword"):
+            pay(999)
+
+
+def test_header_pairs_and_a_reconciled_result_give_nothing_away():
+    guard = guard_with()
+
+    @guard.tool(write=True, redact=["address"])
+    def ship(address, headers, note):
+        raise TimeoutError
+
+    with guard.session() as session:
+        with pytest.raises(TimeoutError):
+            ship("Oak Street", [("Authorization", "Token abc123")], "ring 030/12345678")
+        (write,) = guard.unknown_writes()
+        session.reconcile(write.span_id, happened=True, result="sent to Oak Street")
+    written = str(spans_of() + spans_of("guardrail"))
+    assert [raw for raw in ("Oak", "abc123", "12345678") if raw in written] == []
+
+
 class Account:
     def refund(self, amount): ...
 
@@ -161,6 +197,7 @@ class Account:
         (coroutine, {"subject": id}, "subject is for methods"),
         (Account.refund, {"redact": ["amuont"]}, "did you mean 'amount'"),
         (Account.refund, {"injected": ["amuont"]}, "did you mean 'amount'"),
+        (plain, {"redact": ["more"]}, "name the keywords"),
         (coroutine, {"fails_cleanly": "KeyError"}, "takes an exception class"),
         (functools.partial(plain, 1), {}, "give guard.tool a name="),
         ("refund", {}, "by keyword"),
@@ -178,6 +215,11 @@ def test_declaring_a_decorated_tool_a_write_puts_it_under_approval():
     guard.declare("pay", write=True)
     with guard.session():
         assert refusal(pay).rule == "write_approval"
+
+
+def test_a_misspelt_parameter_warns_where_it_could_be_a_keyword():
+    with pytest.warns(PolicyWarning, match="did you mean 'address'"):
+        Guard().tool(name="ship", redact=["adress", "zip"])(lambda address, **more: None)
 
 
 def test_guarding_twice_is_an_error():

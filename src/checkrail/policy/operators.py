@@ -73,6 +73,11 @@ class Comparer:
         if TOKEN.sub("\0", left) == TOKEN.sub("\0", right):
             first, second = ([m["digest"] for m in TOKEN.finditer(side)] for side in (left, right))
             return YES if first == second else NO
+        if ("[email:" in left) != ("[email:" in right) and not any(
+            "@" in side or any(m["kind"] in OPAQUE_KINDS for m in TOKEN.finditer(side))
+            for side in (left, right)
+        ):
+            return NO  # one has an address in it, and the other can't
         shorter, longer = sorted((TOKEN.split(left)[0], TOKEN.split(right)[0]), key=len)
         return UNSEEN if longer.startswith(shorter) else NO
 

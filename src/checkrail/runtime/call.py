@@ -295,7 +295,7 @@ class Call:
         raise denial from None
 
     def _read_reply(self, request: dict[str, Any], reply: Any) -> Answered:
-        editable = () if self.edits is None else self.args.keys()
+        editable = {} if self.edits is None else self.args
         answer, edits = read_reply(self._recording, request, reply, editable)
         if edits:
             self.edits, self.args = (self.edits or {}) | edits, self.args | edits

@@ -13,9 +13,9 @@ from cachetools import LRUCache
 
 from checkrail.policy.engine import Engine
 from checkrail.policy.errors import PolicyError, suggest
-from checkrail.policy.fields import seconds
 from checkrail.policy.model import Policy
 from checkrail.policy.rules.custom import Custom
+from checkrail.policy.scalars import seconds
 from checkrail.policy.selectors import Selector, listed
 from checkrail.runtime import answering, reconciling, upkeep
 from checkrail.runtime.denials import ApprovalRequest
@@ -192,12 +192,8 @@ class Guard:
             binder = Binder(function, left_out, subject)
             binder.check_names("redact", declared)
             tool = Tool(str(tool_name), span_type(type), bool(write), declared, clean, binder)
-            if binder.lacks_subject and (write or self._services.engine.is_write(tool.name)):
-                raise TypeError(
-                    f"{tool.name} is a write method, so it needs subject=: a function of self, "
-                    "such as lambda self: self.id, or None where the receiver doesn't matter. "
-                    "Otherwise an approval for one object would serve another."
-                )
+            if write or self._services.engine.is_write(tool.name):
+                _check_subject(tool.name, binder, self._services.tools.get(tool.name))
             tool = self._services.tools[tool.name] = guard_function(self._services, tool, function)
             setattr(tool.function, _MARK, (self, tool))
             return tool.function
@@ -314,6 +310,7 @@ def _engine_for(source: PolicySource, redactor: Redactor) -> Engine:
         if isinstance(rule, Custom) and rule.predicate is None:
             error = PolicyError("it has no predicate; give one with Policy.load(..., predicates=)")
             error.rule = rule.id
+            error.file = os.fspath(source) if isinstance(source, str | os.PathLike) else None
             raise error
     return Engine(policy, redactor)
 
@@ -330,6 +327,17 @@ def _check_guardable(function: Any, name: str | None) -> None:
         )
     if not name:
         raise TypeError("this callable has no __name__; give guard.tool a name=")
+
+
+def _check_subject(name: str, binder: Binder, namesake: Tool | None) -> None:
+    is_second_object = binder.hides_state and namesake and namesake.binder
+    if binder.lacks_subject or is_second_object:
+        what = "a write method" if binder.lacks_subject else "the name of another write too"
+        raise TypeError(
+            f"{name} is {what}, so it needs subject=: a function of self, such as "
+            "lambda self: self.id, or None where the receiver doesn't matter. "
+            "Otherwise an approval for one object would serve another."
+        )
 
 
 def _error_types(option: str, given: Errors) -> tuple[type[BaseException], ...]:

@@ -11,6 +11,7 @@ from checkrail.runtime.ids import new_trace_id
 from checkrail.runtime.services import Services
 from checkrail.runtime.stored_rules import engine_to_settle
 from checkrail.trace.errors import InputError
+from checkrail.trace.tokens import DECLARED
 from checkrail.trace.values import snapshot
 
 
@@ -70,7 +71,10 @@ def reconcile(
     }
     if result is not None:
         read = engine.plan(Step(span_id, record["type"], record["tool"], write=True)).result_read
-        span["result"] = services.shorten(services.redactor.redact(given), read)
+        # The write's declared values are no longer at hand to be looked for, so all is hidden.
+        declared = ["result"] if f"[{DECLARED}:" in str(record["shown_args"]) else []
+        shown = services.redactor.redact_args({"result": given}, declared)["result"]
+        span["result"] = services.shorten(shown, read)
 
     def settle(state: State) -> None:
         current = _unknown(state.shared.get(key), span_id)

@@ -24,6 +24,8 @@ def reported_step(
     if type not in _TYPES:
         raise InputError(f"a step can't be recorded as {type!r}; {suggest(type, _TYPES)}")
     result, error = snapshot(fields.pop("result", None)), fields.pop("error", None)
+    if isinstance(fields.get("args"), dict):
+        fields = fields.pop("args") | fields
     known = link.services.tools.get(name)
     tool = Tool(name, span_type(type), redact=known.redact if known else ())
     step = Recording(link, parent_id, tool, fields)

@@ -10,6 +10,7 @@ from checkrail.runtime import ledger
 from checkrail.runtime.denials import ApprovalRequest
 from checkrail.stores.base import REQUEST
 from checkrail.trace.errors import InputError
+from checkrail.trace.values import readable
 
 MAX_PENDING = 1000
 
@@ -29,7 +30,7 @@ class Answer:
 
 def as_request(record: dict[str, Any]) -> ApprovalRequest:
     fields = {name: record[name] for name in ApprovalRequest.__dataclass_fields__}
-    return ApprovalRequest(**copy.deepcopy(fields))
+    return ApprovalRequest(**copy.deepcopy(fields) | {"args": readable(record["args"])})
 
 
 def find(state: State, request_id: str, now: float) -> dict[str, Any]:

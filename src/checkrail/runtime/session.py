@@ -196,7 +196,7 @@ class Session:
     def record(self, type: str, name: str, /, **fields: Any) -> str:
         """Record a step that is not a function call, and return its span id.
 
-        Its fields stand as its arguments, apart from `result` and `error`.
+        Its fields, and those of `args`, stand as its arguments, apart from `result` and `error`.
         """
         recording, ending = reported_step(self._link, self._parent_id(), type, name, fields)
         with self._faults_refused():

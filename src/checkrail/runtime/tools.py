@@ -3,12 +3,14 @@
 import builtins
 import inspect
 import typing
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from inspect import Parameter
+from difflib import get_close_matches
+from inspect import BoundArguments, Parameter
 from typing import Any, Final
 
-from checkrail.policy.errors import suggest
+from checkrail.policy.errors import PolicyWarning, suggest
 from checkrail.runtime.foreign import PLAIN, is_context, marks_context
 
 # The argument under which a method's `subject` stands.
@@ -39,21 +41,39 @@ class Binder:
         ]
         first = next(iter(parameters), None)
         self._bound_to = function.__self__ if inspect.ismethod(function) else None
+        if subject is not NOT_GIVEN and holds_state(function):
+            self._bound_to = function
         self.receiver = first if first in ("self", "cls") and self._bound_to is None else None
         self.is_method = bool(self.receiver) or self._bound_to is not None
         self.lacks_subject = self.is_method and subject is NOT_GIVEN
+        self.hides_state = subject is NOT_GIVEN and holds_state(function)
         self._subject = None if subject is NOT_GIVEN else subject
         if self._subject and not self.is_method:
             raise TypeError("subject is for methods, and the first parameter is not self or cls")
         self.check_names("injected", injected)
         hinted = (name for name, hint in _hints(function).items() if marks_context(hint))
         self.left_out = frozenset({*injected, *hinted, *filter(None, [self.receiver])})
+        # A decorator beneath ours may supply the injected parameters, and still show them.
+        self._injected, self._signatures = frozenset(injected), [self.signature]
+        if hasattr(function, "__wrapped__") and not parameters.keys().isdisjoint(injected):
+            rest = [parameter for name, parameter in parameters.items() if name not in injected]
+            self._signatures.append(self.signature.replace(parameters=rest))
+            self._is_simple = False
 
     def check_names(self, option: str, names: Collection[str]) -> None:
-        valid = [*self.signature.parameters, *([SUBJECT] if self._subject else [])]
+        parameters = self.signature.parameters
+        valid = [name for name, p in parameters.items() if p.kind is not Parameter.VAR_KEYWORD]
+        valid += [SUBJECT] if self._subject else []
         for name in names:
-            if name not in valid and not self._takes_any:
-                raise TypeError(f"{option} names {name!r}, not a parameter; {suggest(name, valid)}")
+            if name in parameters and name not in valid:
+                raise TypeError(f"{option} names **{name}; name the keywords that it takes instead")
+            if name in valid:
+                continue
+            problem = f"{option} names {name!r}, not a parameter; {suggest(name, valid)}"
+            if not self._takes_any:
+                raise TypeError(problem)
+            if get_close_matches(name, valid, cutoff=0.85):  # it could still be a real keyword
+                warnings.warn(problem, PolicyWarning, stacklevel=3)
 
     @property
     def argument_names(self) -> list[str] | None:
@@ -88,11 +108,26 @@ class Binder:
         fits = len(given) == len(args) + len(kwargs) and len(named) == len(self._defaults)
         return named if fits and self._required <= given.keys() else None
 
+    def _fit(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> BoundArguments:
+        fits, errors = [], []
+        for signature in self._signatures:
+            try:
+                fits.append(signature.bind(*args, **kwargs))
+            except TypeError as error:
+                errors.append(error)
+        if not fits:
+            raise errors[0]
+        if len(fits) > 1 and not self._injected.isdisjoint(self._positional[: len(args)]):
+            raise TypeError(
+                "a decorator may supply the injected parameters, so the guard can't tell which "
+                "parameter each positional argument is for; pass them by keyword"
+            )
+        fits[0].apply_defaults()
+        return fits[0]
+
     def _bind_fully(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        bound = self.signature.bind(*args, **kwargs)
-        bound.apply_defaults()
         named: dict[str, Any] = {}
-        for name, value in bound.arguments.items():
+        for name, value in self._fit(args, kwargs).arguments.items():
             if self.signature.parameters[name].kind is Parameter.VAR_KEYWORD:
                 # A keyword can share its name with a positional-only parameter.
                 named |= {f"**{key}" if key in named else key: item for key, item in value.items()}
@@ -113,8 +148,7 @@ class Binder:
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], edits: Mapping[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The same call with some arguments replaced."""
-        bound = self.signature.bind(*args, **kwargs)
-        bound.apply_defaults()
+        bound = self._fit(args, kwargs)
         *_, last = self.signature.parameters
         for name, value in edits.items():
             if name in bound.arguments and not (self._takes_any and name == last):
@@ -122,6 +156,11 @@ class Binder:
             else:
                 bound.arguments[last][name.removeprefix("**")] = value
         return bound.args, bound.kwargs
+
+
+def holds_state(function: Callable[..., Any]) -> bool:
+    """Whether this is a callable object or a partial, with more to it than its arguments."""
+    return not inspect.isroutine(inspect.unwrap(function))
 
 
 def _hints(function: Callable[..., Any]) -> dict[str, Any]:

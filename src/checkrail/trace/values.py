@@ -123,6 +123,21 @@ def untag(value: dict[str, Any]) -> Any:
     return {key[1:] if _is_tag_like(key) else key: value[key] for key in value if key != TYPE}
 
 
+def readable(value: Any) -> Any:
+    """Return a snapshot as people would write it in JSON: dates as text, sets as lists."""
+    if type(value) is list:
+        return [readable(item) for item in value]
+    if type(value) is not dict:
+        return value
+    plain = untag(value)
+    if type(plain) is dict:
+        kind = {TYPE: value[TYPE]} if TYPE in value else {}
+        return {key: readable(item) for key, item in plain.items()} | kind
+    if plain is OPAQUE:
+        return value
+    return str(plain) if isinstance(plain, Decimal | float) else readable(plain)
+
+
 def escape(key: str) -> str:
     """Return a user's key as a snapshot spells it."""
     return "$" + key if _is_tag_like(key) else key

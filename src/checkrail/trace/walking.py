@@ -53,11 +53,20 @@ class Walk:
         if kind is dict:
             return self.fields(value, level)
         if kind is list:
-            items = [self.value(item, named, level) for item in value]
+            items = [self._item(item, named, level) for item in value]
             return value if items == value else items
         if (kind is int or kind is float) and (self._known or abs(value) >= _SHORTEST_NUMBER):
             return self._number(value)
         return value
+
+    def _item(self, item: Any, named: str | None, level: int) -> Any:
+        """An item of a list may be a pair such as ["Authorization", "..."], as headers are."""
+        if type(item) is list and len(item) == 2 and type(item[0]) is str and not named:
+            return [
+                self.value(item[0], None, level),
+                self.value(item[1], name_kind(item[0]), level),
+            ]
+        return self.value(item, named, level)
 
     def whole(self, value: Any, kind: str) -> str:
         """Replace all of a value. A pattern that covers it names the kind, as it would anywhere."""

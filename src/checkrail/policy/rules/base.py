@@ -165,7 +165,10 @@ class Checker(Generic[R]):
                 number = as_number(value)
                 value = value if number is None else number_text(number)
             digest = token_digest(value) if type(value) is str else None
-            if redactor is None and self._forms_are_mixed(position, value, digest, state):
+            if redactor is None and (
+                (not digest and _is_partly_declared(value))
+                or self._forms_are_mixed(position, value, digest, state)
+            ):
                 return HIDDEN
             key += (digest or self.fingerprint(value)) + "/"
         return key
@@ -212,6 +215,11 @@ class Checker(Generic[R]):
         items = value if path.is_plural else [value]
         sealed = [redactor.seal(item, secret if type(item) is str else last) for item in items]
         return sealed if path.is_plural else sealed[0]
+
+
+def _is_partly_declared(value: Any) -> bool:
+    """A declared value is replaced in one call only, so another may show this text differently."""
+    return any(token["kind"] in OPAQUE_KINDS for token in TOKEN.finditer(str(value)))
 
 
 # Reads like a value that was cut away whole, and unlike HIDDEN it is JSON.
