@@ -40,7 +40,7 @@ class State:
     shared: Table
 
 
-@dataclass
+@dataclass(slots=True)
 class Step(Scope):
     """A call to judge. `args` and `context` are snapshots, or HIDDEN where a record lacks them."""
 
@@ -59,7 +59,7 @@ class Step(Scope):
     fired_then: Mapping[str, bool] | None = None
 
 
-@dataclass
+@dataclass(slots=True)
 class Ending(Scope):
     """How a call ended. A reconciled write ends twice: `unknown`, and later `ok` or `error`."""
 

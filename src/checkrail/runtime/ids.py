@@ -8,6 +8,7 @@ from checkrail.trace.errors import InputError
 
 # Our own generator: the host may seed the global one, which would repeat ids from run to run.
 _random = random.Random()
+_bits = _random.getrandbits
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_random.seed)
 
@@ -17,11 +18,11 @@ _TRACEPARENT = re.compile(
 
 
 def new_span_id() -> str:
-    return _random.getrandbits(64).to_bytes(8).hex()
+    return _bits(64).to_bytes(8).hex()
 
 
 def new_trace_id() -> str:
-    return _random.getrandbits(128).to_bytes(16).hex()
+    return _bits(128).to_bytes(16).hex()
 
 
 def parse_traceparent(header: str | None) -> tuple[str, str] | None:

@@ -36,8 +36,7 @@ class Recording:
         redacted = services.redactor.redact_args(args, tool.redact)
         self.known = []
         if redacted is not args:  # a result or an error may echo these, with no key name
-            self.known = [args[name] for name in tool.redact if args.get(name) is not None]
-            self.known += credentials_in(args)
+            self.known = _declared_values(args, tool.redact) + credentials_in(args)
         text = canonical(redacted)
         self.step = step = Step(
             new_span_id(), tool.type, tool.name, args, hash_of(text), write,
@@ -135,7 +134,7 @@ class Recording:
             tool = services.tools.get(call["name"])
             declared, args = tool.redact if tool else (), call["args"]
             if type(args) is dict:
-                self.known += [args[name] for name in declared if args.get(name) is not None]
+                self.known += _declared_values(args, declared)
                 args = self._for_replay(services.redactor.redact_args(args, declared))
             else:  # text that is not a JSON object, in which a declared value can't be told apart
                 args = cut(services.redactor.redact_args({"": args}, [""] if declared else ())[""])
@@ -168,3 +167,7 @@ class Recording:
         tracer.emit(span)
         if not self.link.depth:
             tracer.flush()
+
+
+def _declared_values(args: dict[str, Any], declared: tuple[str, ...]) -> list[Any]:
+    return [args[name] for name in declared if args.get(name) is not None]

@@ -77,15 +77,17 @@ def _settle_late(call: Recording, holds: Holds, ending: Ending, replay_key: str 
 
 def _store(call: Recording, holds: Holds, ending: Ending, replay_key: str | None) -> None:
     assert ending.at is not None
-    link = call.link
-    opened = call.step if is_tracked(call) else None
-
-    def work(state: State) -> tuple[int | None, list[dict[str, str]]]:
-        end_seq, changes = ledger.settle(state, call.engine, link.root_id, holds, ending, opened)
-        if replay_key and end_seq and ending.status not in _UNFINISHED:
-            state.session[replay_key] = [call.step.id, ending.status]
-        return end_seq, changes
-
+    link, work = call.link, partial(_finish, call, holds, ending, replay_key)
     call.span["end_seq"], changes = link.services.store.transact(link.id, ending.at, work)
     if changes:
         call.span["changes"] = changes
+
+
+def _finish(
+    call: Recording, holds: Holds, ending: Ending, replay_key: str | None, state: State
+) -> ledger.Settled:
+    opened = call.step if is_tracked(call) else None
+    settled = ledger.settle(state, call.engine, call.link.root_id, holds, ending, opened)
+    if replay_key and settled[0] and ending.status not in _UNFINISHED:
+        state.session[replay_key] = [call.step.id, ending.status]
+    return settled

@@ -61,11 +61,8 @@ class _Guarded:
             expected.call = call
         else:
             call = Call(link, parent_id, tool, arguments)
-            joinable = (frame and frame.joinable) or []
-            for outer in joinable[:1]:
-                if outer.continues_as(call) and _take(joinable):
-                    outer.edits = {}  # they are in the arguments by now
-                    return outer, True
+            if frame and frame.joinable and (outer := _join(frame.joinable, call)):
+                return outer, True
         call.edits = {}
         return call, False
 
@@ -85,6 +82,14 @@ class _Guarded:
         if call.edits:
             args, kwargs = self.binder.edited(args, kwargs, call.edits)
         return self.function(*args, **kwargs)
+
+
+def _join(joinable: list[Call], inner: Call) -> Call | None:
+    for outer in joinable[:1]:
+        if outer.continues_as(inner) and _take(joinable):
+            outer.edits = {}  # they are in the arguments by now
+            return outer
+    return None
 
 
 def _take(items: list[Any]) -> bool:

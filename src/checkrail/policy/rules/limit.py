@@ -86,6 +86,7 @@ class LimitChecker(Checker[Limit]):
         self._has_subjects = bool(self._per) or rule.scope == "actor"
         # Tokens are known only once a call has ended, so such a budget refuses when it is spent.
         self._charged_after = self._sum is not None and self._sum.root in ("usage", "result")
+        self._only_counts = self._sum is None and self._window is None
         if self._charged_after:
             self.finishes_on = CONCLUSIVE | {"unknown"}
         else:
@@ -115,6 +116,9 @@ class LimitChecker(Checker[Limit]):
         key = self._account(step, state)
         if not isinstance(key, str):
             return self.no_subject(key, self._per, step)
+        if self._only_counts:
+            made = self.table(state).get(key, _UNUSED)[0]
+            return self._over(made, step) if made + 1 > self._max else None
         cost = self._cost(step)
         if cost is MISSING or (cost is not HIDDEN and cost < 0):
             return Objection(f"{self.rule.sum} must be a number that is not negative", broken=True)
@@ -172,7 +176,8 @@ class LimitChecker(Checker[Limit]):
         if self._window is not None:
             table[f"{key}#{entry}"] = [at, _store(cost)]
             end += 1
-        table[key] = [_store(_add(_load(total), cost)), first, end]
+        total = total + 1 if self._only_counts else _store(_add(_load(total), cost))
+        table[key] = [total, first, end]
         return entry
 
     def start(self, step: Step, state: State, applies: bool) -> Any:

@@ -91,7 +91,7 @@ class RepeatChecker(Checker[Repeat]):
             return None
         epoch = self._epoch(state)
         if entry is None or entry[1] != epoch:
-            table[key] = [1, epoch, [step.id]]
+            table[key] = (1, epoch, (step.id,))  # tuples, which the garbage collector skips
         else:
             table[key] = [entry[0] + 1, epoch, [*entry[2][1 - _SPANS_CITED :], step.id]]
         return [key, epoch, step.id]
