@@ -18,7 +18,7 @@ _SUMMARY = "checkrail"
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("checkrail")
     group.addoption(
-        "--checkrail-trials", type=int, metavar="K", help="run each case K times, whatever it says"
+        "--checkrail-trials", type=int, metavar="K", help="run each regression case K times"
     )
     group.addoption(
         "--checkrail-dialogues",
@@ -84,7 +84,7 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
 
 def _undefined(name: str, what: str) -> None:
     pytest.fail(
-        f"To run case files, define a fixture {name} in a conftest.py beside or above them, "
+        f"To run regression cases, define a fixture {name} in a conftest.py beside or above them, "
         f"which returns {what}.",
         pytrace=False,
     )

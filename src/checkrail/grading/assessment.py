@@ -100,6 +100,11 @@ class Assessment:
         step = act.step
         return not self._allowed or self._allowed.covers(step.name, step.type, step.write)
 
+    def _is_valid(self, act: Act) -> bool:
+        offered = self._run.offered
+        is_unknown = offered and act.span.asked_by and act.step.name not in offered
+        return self._is_allowed(act) and not is_unknown
+
     def _place(self, act: Act | None) -> tuple[str | None, str | None]:
         if act is None:
             return None, None
@@ -143,7 +148,7 @@ class Assessment:
     def _tallies(self) -> dict[str, Tally]:
         case, match = self._task.case, self._match
         lacking = {id(each.act): YES if each.certain else UNSEEN for each in self._unfounded}
-        return metrics.call_metrics(self._calls, self._policy, self._is_allowed) | {
+        return metrics.call_metrics(self._calls, self._policy, self._is_valid) | {
             "required_step_coverage": tally(match.made, len(case.calls or ()), match.perhaps),
             "evidence_missing_rate": metrics.count(
                 any_of([metrics.fired(act, ("require",)), lacking.get(id(act), NO)])

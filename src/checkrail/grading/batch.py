@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from checkrail.grading.cases import Case
 from checkrail.grading.grader import Grader, JudgeFunction
 from checkrail.grading.grouping import check_fields
 from checkrail.grading.labels import LabelSource
@@ -54,8 +55,7 @@ def grade(
         judge=judge,
     )
     all_gates = [*grader.policy.gates, *map(_gate, [gates] if isinstance(gates, str) else gates)]
-    for output in filter(None, (html, junit)):
-        _check_output(Path(output))
+    _check_outputs(_paths(html, junit), _paths(sources, policy, cases, labels))
     problems: list[Problem] = []
     with open_runs(sources, problems.append) as runs:
         jobs = jobs or (_JUDGES_AT_ONCE if judge else 1)
@@ -65,7 +65,7 @@ def grade(
         torn = [problem.message for problem in problems if problem.torn]
         if not grades and not unreadable:
             raise InputError("\n".join([*torn, f"there are no runs in {_named(sources)}"]))
-        warnings = [*torn, *_warnings(grader, grades)]
+        warnings = [*torn, *_warnings(grader, grades), *_unchecked(grader, grades, match)]
         report = Report(grades, check_fields(by), all_gates, unreadable, warnings)
         if html:
             from checkrail.grading.reports.page import write_page
@@ -85,23 +85,46 @@ def _gate(written: Any) -> Gate:
         raise InputError(f"the gate {written!r}: {error.problem}") from None
 
 
-def _check_output(path: Path) -> None:
+def _paths(*options: Any) -> list[Path]:
+    listed = (option if isinstance(option, list | tuple) else [option] for option in options)
+    return [Path(each) for given in listed for each in given if isinstance(each, str | os.PathLike)]
+
+
+def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
     """Fail before the work, not after it."""
-    if path.is_dir():
-        raise InputError(f"{path}: this is a folder; name the file to write")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    taken = {path.resolve() for path in inputs} if outputs else set()
+    for path in outputs:
+        if path.is_dir():
+            raise InputError(f"{path}: this is a folder; name the file to write")
+        if path.resolve() in taken:
+            raise InputError(f"{path}: a report would overwrite it; name another file to write")
+        taken.add(path.resolve())
+        path.parent.mkdir(parents=True, exist_ok=True)
 
 
 def _named(sources: Sources) -> str:
-    given = sources if isinstance(sources, list | tuple) else [sources]
-    return (
-        ", ".join(str(each) for each in given if isinstance(each, str | os.PathLike)) or "the input"
-    )
+    return ", ".join(map(str, _paths(sources))) or "the input"
 
 
 def _shown(grader: Grader, runs: Runs, entry: Entry) -> Trace | None:
     run = runs.loader.load(entry, lambda _: None)  # its problems have been named already
     return run and grader.redacted(run)
+
+
+def _unchecked(grader: Grader, grades: list[Grade], match: str | None) -> Iterator[str]:
+    """Runs that were not held to what their case asks, for want of something to compare."""
+    no_reference = no_outcome = 0
+    no_case = Case()
+    for each in grades:
+        case = grader.cases.get(each.case or "", no_case)
+        by_calls = (match or case.match) in ("exact", "subsequence", "unordered")
+        no_reference += by_calls and each.matched is None and each.mismatch is None
+        no_outcome += each.outcome is None and (case.state, case.answer) != (None, None)
+    of = f"of {len(grades):,} runs"
+    if no_reference:
+        yield f"{no_reference:,} {of} have no reference calls to match; give them a case's `calls`"
+    if no_outcome:
+        yield f"{no_outcome:,} {of} do not show the state or answer that their case expects"
 
 
 def _warnings(grader: Grader, grades: list[Grade]) -> Iterator[str]:

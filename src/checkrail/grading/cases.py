@@ -1,4 +1,4 @@
-"""Case files: what each task's run should have done, and what it should have come to."""
+"""Task cases: what each task's run should have done, and what it should have come to."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -124,4 +124,9 @@ def _case(data: Any) -> Case:
         return data
     if not isinstance(data, Mapping):
         raise PolicyError("expected cases, such as: cases: [{task: refund, calls: [get_order]}]")
+    if "steps" in data:
+        raise PolicyError(
+            "this is a regression case, which pytest runs; grade takes task cases, "
+            "such as: cases: [{task: refund, calls: [get_order]}]"
+        )
     return Case(**{str(key): item for key, item in data.items()})

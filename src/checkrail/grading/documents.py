@@ -18,6 +18,11 @@ _LINES_SNIFFED = 20
 def run_files(path: Path) -> list[Path]:
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
+    if path.suffix.lower() in (".yaml", ".yml") and path.is_file():
+        raise InputError(
+            f"{path}: runs are JSON, not YAML; a policy goes to --policy, task cases to "
+            "grade's --cases, and a regression case to pytest"
+        )
     if not path.is_dir():
         return [path]
     found = [

@@ -100,7 +100,7 @@ class Grader:
         _, comparer, habits = self._readings[run.raw]
         assessment = Assessment(run, self._play(run), task, self.policy, comparer, screen)
         grade = assessment.grade(habits, self._judge and self._opinion(self._judge, run, task))
-        values = (field_of(run, name, task.id) for name in self.by)
+        values = (field_of(run, name, task.id, screen) for name in self.by)
         grade.group = tuple(value and screen.name(value) for value in values)
         return grade
 

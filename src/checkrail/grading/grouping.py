@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from checkrail.grading.run import Run
+from checkrail.grading.showing import Screen
 from checkrail.policy.errors import suggest
 from checkrail.trace.errors import InputError
 
@@ -32,7 +33,7 @@ def check_fields(by: str | Sequence[str]) -> tuple[str, ...]:
     return names
 
 
-def field_of(run: Run, name: str, task_id: str | None) -> str | None:
+def field_of(run: Run, name: str, task_id: str | None, screen: Screen) -> str | None:
     if name == "model":
         return next((span.model for span in run.spans if span.model), None)
     if name in ("task_id", "source"):
@@ -41,7 +42,10 @@ def field_of(run: Run, name: str, task_id: str | None) -> str | None:
     if root is None:
         return None
     if name.startswith("context."):
-        value = (root.context or {}).get(name.removeprefix("context."))
+        key = name.removeprefix("context.")
+        value = (root.context or {}).get(key)
+        if run.raw:  # a value may be sensitive by its key alone
+            [value] = screen.redactor.redact({key: value}).values()
         return str(value) if isinstance(value, str | int | float) else None
     found: str | None = root.name if name == "agent" else getattr(root, name)
     return found

@@ -1,5 +1,6 @@
 """Compare a run's calls, answer and final state with what its case expects."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -192,9 +193,17 @@ class Matcher:
         if type(said) is not str:
             return UNSEEN if self._comparer.is_hidden(said) else NO
         shown = self._keyed.redact(part)
-        if any(_folded(form) in _folded(said) for form in (part, shown)):
+        if any(_occurs(_folded(form), _folded(said)) for form in (part, shown)):
             return YES
         return UNSEEN if shown != part and self._comparer.redactor is None else NO
+
+
+def _occurs(part: str, text: str) -> bool:
+    """A number is not found inside another: 80 is in 80.00, but not in 180 or 80.50."""
+    before = r"(?<!\d)(?<!\d[.,])" if part[0].isdigit() else ""
+    zeros = "0*" if re.search(r"\.\d+$", part) else r"(?:[.,]00?)?"
+    after = rf"{zeros}(?![.,]?\d)" if part[-1].isdigit() else ""
+    return re.search(before + re.escape(part) + after, text) is not None
 
 
 def _folded(text: str) -> str:

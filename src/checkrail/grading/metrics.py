@@ -29,14 +29,14 @@ def fired(act: Act, kinds: Collection[str]) -> Truth:
 
 
 def call_metrics(
-    calls: list[Act], policy: Policy, is_allowed: Callable[[Act], bool]
+    calls: list[Act], policy: Policy, is_valid: Callable[[Act], bool]
 ) -> dict[str, Tally]:
     def is_invalid(act: Act) -> bool:
         refused = not act.ran and not act.is_waiting
         return (
             refused
             or MALFORMED in (act.span.args or ())
-            or not is_allowed(act)
+            or not is_valid(act)
             or fired(act, ("guard",)) == YES
         )
 

@@ -15,6 +15,8 @@ class Run(Trace):
     raw: bool = False
     # The reference calls that a benchmark's file gives for the task.
     reference: Case | None = None
+    # The tools that a conversation's request offered to the model, if it lists them.
+    offered: frozenset[str] = frozenset()
     # Tells apart the tasks of different benchmarks, which all number theirs from 0.
     suite: str = ""
     # For an import that keeps only some spans: whether a parent within the trace is missing, and

@@ -4,7 +4,7 @@ from datetime import timedelta
 from typing import Any
 
 from checkrail.grading.replay.memory import MemorySink
-from checkrail.policy.fields import seconds
+from checkrail.policy.scalars import seconds
 from checkrail.runtime.guard import Guard, PolicySource
 from checkrail.trace.reader import Trace
 

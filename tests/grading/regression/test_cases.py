@@ -159,7 +159,7 @@ def test_the_line_that_a_failure_offers_pins_the_missing_call():
         ("steps:\n- tool: look\n  reslt: 1", r"a.case.yaml:3.*did you mean 'result'"),
         ("simulate: {persona: Shy}", "needs a `user` step"),
         ("version: 2", "version"),
-        ("- user: Hi", "expected a case"),
+        ("- user: Hi", "expected a regression case"),
     ],
 )
 def test_a_faulty_case_names_its_place(text, message):

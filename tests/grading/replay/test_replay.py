@@ -415,3 +415,29 @@ def test_one_replay_at_a_time_and_the_guard_is_whole_after_a_crash():
     ):
         pass
     assert record(shop.guard, lambda: shop.pay(1))[1] == "paid 1"
+
+
+def test_a_generator_that_was_closed_early_says_why_it_cannot_be_replayed():
+    guard = MemoryGuard(OPEN)
+
+    @guard.tool
+    def pages():
+        yield from (1, 2)
+
+    def first_page():
+        return next(pages())
+
+    trace, _ = record(guard, first_page)
+    with pytest.raises(ReplayError, match="closed before its end"):
+        rerun(guard, trace, first_page)
+
+
+def test_a_plain_function_that_returns_a_generator_replays_as_its_items():
+    guard = MemoryGuard(OPEN)
+
+    @guard.tool
+    def pages():
+        return (page for page in (1, 2))
+
+    trace, _ = record(guard, lambda: list(pages()))
+    assert rerun(guard, trace, pages)[1] == [1, 2]

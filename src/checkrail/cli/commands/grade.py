@@ -19,13 +19,16 @@ def grade(
     policy: Annotated[
         Path | None, Option("--policy", "-p", help="Default: the three default rules.")
     ] = None,
-    cases: Annotated[list[Path] | None, Option(help="A case file. May be repeated.")] = None,
+    cases: Annotated[
+        list[Path] | None,
+        Option(help="A file of task cases (not regression cases). May be repeated."),
+    ] = None,
     labels: Annotated[Path | None, Option(help="Outcomes, as CSV or JSON Lines.")] = None,
     match: Annotated[
         str | None,
         Option(
             metavar="MODE",
-            help="For every case: exact, subsequence, unordered, constraints or judge.",
+            help="For every task case: exact, subsequence, unordered, constraints or judge.",
         ),
     ] = None,
     by: Annotated[

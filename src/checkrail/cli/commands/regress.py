@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from checkrail.trace.errors import InputError
 from checkrail.trace.terminal import printable
 
 
@@ -14,7 +15,7 @@ def add(
     policy: Annotated[
         Path | None, typer.Option(help="Grade by this policy. Default: the recorded decisions.")
     ] = None,
-    to: Annotated[Path, typer.Option(help="The folder of case files.")] = Path("cases"),
+    to: Annotated[Path, typer.Option(help="The folder of regression cases.")] = Path("cases"),
     labels: Annotated[Path | None, typer.Option(help="Outcomes, as CSV or JSON Lines.")] = None,
     models: Annotated[bool, typer.Option("--models", help="Pin the model's replies too.")] = False,
     limit: Annotated[
@@ -22,7 +23,9 @@ def add(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Turn each trace that broke a rule, or had a wrong outcome, into a case that pytest runs.
+    """Turn each trace that broke a rule, or had a wrong outcome, into a regression case.
+
+    pytest runs these files. They are not the task cases that grade --cases reads.
 
     Example: checkrail regress add traces --policy policy.yaml --to tests/cases
     """
@@ -39,6 +42,8 @@ def add(
         elif each.status in ("added", "skipped"):
             note = f": {each.note}" if each.note else ""
             print(printable(f"{each.status} {each.path or each.id}{note}"))
+    if not counts.total():
+        raise InputError(f"there are no runs in {', '.join(map(str, paths))}")
     if as_json:
         json.dump({"traces": entries, "summary": counts}, sys.stdout, indent=2, default=str)
         print()
@@ -47,6 +52,10 @@ def add(
 
 
 def register(app: typer.Typer) -> None:
-    group = typer.Typer(help="Keep failures as regression cases.", no_args_is_help=True)
+    group = typer.Typer(
+        help="Keep failures as regression cases.\n\n"
+        "Example: checkrail regress add traces --to tests/cases",
+        no_args_is_help=True,
+    )
     group.command()(add)
     app.add_typer(group, name="regress")

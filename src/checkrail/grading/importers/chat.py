@@ -8,6 +8,7 @@ from checkrail.grading.importers.draft import (
     Fields,
     about_run,
     arguments,
+    as_map,
     first,
     objects,
     read_time,
@@ -15,19 +16,26 @@ from checkrail.grading.importers.draft import (
     timing,
 )
 from checkrail.grading.run import Run
-from checkrail.trace.messages import read_usage, text_of, tool_calls
+from checkrail.trace.messages import read_usage, text_of, tool_calls, tool_name
 from checkrail.trace.values import snapshot
 
 _CALL_ITEMS = ("function_call", "custom_tool_call")
 _RESULT_ITEMS = ("function_call_output", "custom_tool_call_output")
 _LISTS = ("messages", "conversation", "input", "items")
+_ROLES = "its role is not system, developer, user, assistant or tool"
+# Types that look like a Responses item's, but are a plain trace's steps or another library's roles.
+_PLAIN_STEPS = ("tool_call", "llm_call", "model_call")
+_NOT_ITEMS = (*_PLAIN_STEPS, "message", "human", "ai", "tool")
+# Other providers' blocks for a call, by type or key. Passing over one would hide the call.
+_FOREIGN_CALLS = ("toolUse", "functionCall", "tool-call", "tool_call", "tool-invocation")
 
 
 def is_message(value: Any) -> bool:
     if not isinstance(value, dict) or "trace_id" in value:
         return False
     kind = str(value.get("type"))
-    return "role" in value or kind == "reasoning" or kind.endswith(("_call", "_call_output"))
+    is_item = kind == "reasoning" or kind.endswith(("_call", "_call_output"))
+    return "role" in value or (is_item and kind not in _PLAIN_STEPS)
 
 
 def is_conversation(record: Fields) -> bool:
@@ -38,10 +46,25 @@ def import_conversation(record: Fields, name: str, source: str) -> Run:
     messages = first(record, *_LISTS) or []
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
-    reply = record.get("output") if isinstance(record.get("output"), list) else []
     draft = Draft(text(first(record, "trace_id", "id")) or name, source, **about_run(record))
-    add_messages(draft, objects(messages, "message") + objects(reply, "output item"))
-    return draft.run()
+    add_messages(draft, objects(messages, "message") + _reply(record))
+    offered = record.get("tools")
+    names = map(tool_name, offered if isinstance(offered, list) else ())
+    return draft.run(offered=frozenset(filter(None, names)))
+
+
+def _reply(record: Fields) -> list[Fields]:
+    """The model's last reply, where a log keeps it beside the request's messages."""
+    for held in (record, record.get("response"), record.get("output")):
+        body = as_map(held)
+        if "role" in body:
+            return [body]
+        if body.get("choices"):
+            choice = objects(body["choices"], "choice")[0]
+            return [{"usage": body.get("usage")} | as_map(choice.get("message"))]
+        if isinstance(body.get("output"), list):
+            return objects(body["output"], "output item")
+    return []
 
 
 def add_messages(draft: Draft, messages: list[Fields]) -> None:
@@ -69,6 +92,9 @@ class _Conversation:
         objects(message.get("tool_calls") or [], "tool call")
         if not all(call.name for call in tool_calls(message)):
             raise ValueError("a tool call has no name")
+        for block in _blocks(message):
+            if block.get("type") in _FOREIGN_CALLS or block.keys() & _FOREIGN_CALLS:
+                raise ValueError("a tool call is in neither OpenAI's nor Anthropic's form")
         if role == "assistant":
             if any("role" in item for item in self._reply):
                 self.close_reply()
@@ -83,10 +109,10 @@ class _Conversation:
                     self._answer(first(each, "tool_call_id", "id"), each.get("content"), each)
         elif role == "user":
             self._user(message)
-        elif not role and kind:
+        elif not role and kind and kind not in _NOT_ITEMS:
             self._hosted(message)
         elif role not in ("system", "developer"):
-            raise ValueError("its role is not system, developer, user, assistant or tool")
+            raise ValueError(_ROLES)
 
     def close_reply(self) -> None:
         reply, self._reply = self._reply, []
@@ -105,6 +131,8 @@ class _Conversation:
         }
         model |= {"model": text(head.get("model")), "usage": read_usage(head.get("usage"))}
         asked_by = self._draft.step(model | when)["span_id"]
+        for block in _blocks(*reply):
+            self._hosted_block(block)
         for call in asked:
             span = {"type": "tool", "name": call["name"], "args": call["args"], "status": "started"}
             span |= {"call_id": call["id"], "asked_by": asked_by, **when}
@@ -138,7 +166,7 @@ class _Conversation:
         self.close_reply()
         content = message.get("content")
         blocks = content if isinstance(content, list) else []
-        results = [b for b in blocks if isinstance(b, dict) and b.get("type") == "tool_result"]
+        results = [block for block in _blocks(message) if block.get("type") == "tool_result"]
         for block in results:
             self._answer(block.get("tool_use_id"), block.get("content", ""), block)
         # In tau2-bench the user has tools too. Calling one is no turn, and no call of the agent's.
@@ -146,6 +174,18 @@ class _Conversation:
             return
         turn = {"type": "user", "name": "user", "args": {"text": text_of(content)}}
         self._draft.step(turn | _when(message))
+
+    def _hosted_block(self, block: Fields) -> None:
+        """An Anthropic block for a tool that the provider runs, such as web search or MCP."""
+        kind = str(block.get("type"))
+        if kind.endswith("_tool_use"):
+            span: Fields = {"type": "tool", "name": text(block.get("name")) or kind}
+            span |= {"args": arguments(block.get("input")), "status": "started"}
+            self._open[text(block.get("id"))].append(self._draft.begin(span))
+        elif kind.endswith("_tool_result"):
+            content = block.get("content")
+            failed = str(as_map(content).get("type")).endswith("_error")
+            self._answer(block.get("tool_use_id"), content, {"is_error": failed} | block)
 
     def _hosted(self, item: Fields) -> None:
         """A Responses item for a tool that the provider defines, such as web search or MCP."""
@@ -163,6 +203,11 @@ class _Conversation:
             failed = item.get("error") or item.get("status") == "failed"
             span |= {"result": snapshot(item["output"])} if "output" in item else {}
             self._draft.step(span | {"status": "error" if failed else "ok"})
+
+
+def _blocks(*messages: Fields) -> list[Fields]:
+    contents = (each["content"] for each in messages if isinstance(each.get("content"), list))
+    return [block for content in contents for block in content if isinstance(block, dict)]
 
 
 def _when(message: Fields) -> Fields:

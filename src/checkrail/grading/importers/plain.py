@@ -14,7 +14,7 @@ from checkrail.grading.importers.draft import (
     text,
     timing,
 )
-from checkrail.grading.run import Run
+from checkrail.grading.run import CALL_TYPES, Run
 from checkrail.policy.errors import suggest
 from checkrail.trace.messages import read_usage
 from checkrail.trace.span import SpanType, Status
@@ -44,11 +44,13 @@ _STATUSES = _spellings(
     started="running pending",
     cancelled="canceled",
 )
-_COPIED = ("args_hash", "write", "call_id", "asked_by", "reconciles", "replay_of", "by", "recorded")
+_COPIED = ("write", "call_id", "asked_by", "reconciles", "replay_of", "by", "recorded")
 
 
 def import_plain(record: Fields, name: str, source: str) -> Run:
-    what = "span" if "spans" in record else "step"
+    if record.get("spans") and record.get("steps"):
+        raise ValueError("it has both 'spans' and 'steps'; keep one of them")
+    what = "step" if record.get("steps") or "spans" not in record else "span"
     entries = objects(record[f"{what}s"], what)
     draft = Draft(text(first(record, "trace_id", "id")) or name, source, **about_run(record))
     steps: list[tuple[Fields, Fields]] = []
@@ -89,6 +91,8 @@ def _span(entry: Fields, number: int) -> Fields:
     span: Fields = {field: entry[field] for field in _COPIED if entry.get(field) is not None}
     span |= {"span_id": text(first(entry, "span_id", "id")) or f"s{number}", "type": kind}
     span |= {"name": name or kind, "parent_id": text(first(entry, "parent_id", "parent_span_id"))}
+    if digest := text(entry.get("args_hash")):
+        span["args_hash"] = digest
     span |= _timing(entry)
     given = first(entry, "args", "arguments", "input")
     is_text = kind in ("user", "final", "model", "agent") and not isinstance(given, dict)
@@ -96,6 +100,7 @@ def _span(entry: Fields, number: int) -> Fields:
     for field in ("output", "result"):
         span |= {"result": snapshot(entry[field])} if field in entry else {}
     status = entry.get("status")
+    status = status.strip().lower() if isinstance(status, str) else status
     if kind == "final":
         span["args"] = _answer(entry, span["args"] or {})
         status = "blocked" if status == "blocked" else None
@@ -110,10 +115,22 @@ def _span(entry: Fields, number: int) -> Fields:
             "usage": read_usage(entry.get("usage") or entry),
             "model": text(entry.get("model")),
         }
-    if error := entry.get("error"):
+    if error := _error(entry, kind):
         span["error"] = "failed" if error is True else str(error)
-    status = _word(status or "ok", _STATUSES, "status")
-    return span | {"status": "error" if error and status == "ok" else status}
+        return span | {"status": _failed(status)}
+    return span | {"status": _word(status or "ok", _STATUSES, "status")}
+
+
+def _error(entry: Fields, kind: str) -> Any:
+    flags = (entry.get(name) for name in ("status", "success", "ok"))
+    is_flagged = kind in CALL_TYPES and any(flag is False for flag in flags)
+    return entry.get("error") or entry.get("is_error") is True or is_flagged
+
+
+def _failed(status: Any) -> str:
+    """Beside an error, a status that we don't know, such as 429, only says what kind it was."""
+    known = _STATUSES.get(str(status), "error")
+    return "error" if known == "ok" else known
 
 
 def _timing(entry: Fields) -> Fields:
@@ -127,7 +144,9 @@ def _answer(entry: Fields, args: Fields) -> Fields:
     said = text(first(entry, "text", "content", "answer", "output", "result"))
     status = str(entry.get("status") or "ok").strip().lower()
     fields: Fields = {} if said is None else {"text": said}
-    if isinstance(entry.get("determined"), bool):
+    if entry.get("determined") is not None:
+        if not isinstance(entry["determined"], bool):
+            raise ValueError("'determined' must be true or false")
         fields["determined"] = entry["determined"]
     elif status not in _STATUSES or _STATUSES[status] == "error":
         fields["determined"] = status == "determined"
@@ -136,7 +155,9 @@ def _answer(entry: Fields, args: Fields) -> Fields:
 
 def _decided(entry: Fields, span: Fields, kind: str) -> Fields:
     args = span["args"] or {}
-    decision = args.get("decision") or first(entry, "decision", "result", "status")
+    decision = args.get("decision") or first(entry, "decision", "result", "approved", "status")
+    if isinstance(decision, bool) and (kind == "approval" or "approved" in entry):
+        decision = "approved" if decision else "rejected"
     if isinstance(decision, str):
         args = args | {"decision": decision.strip().lower()}
     # An approval with a hash answers a request. Any other is a step that someone reported.

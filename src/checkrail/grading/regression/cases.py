@@ -1,4 +1,4 @@
-"""The case file: a recording, what went wrong in it, and what must hold from now on."""
+"""A regression case: a recording, what went wrong in it, and what must hold from now on."""
 
 import io
 import os
@@ -20,6 +20,7 @@ SUFFIXES = (".case.yaml", ".case.yml")
 MAX_TRIALS = 1000
 # The fields of a step whose whole value a replay needs.
 _VALUES = ("user", "result", "text")
+_TASK_KEYS = ("cases", "task", "calls", "evidence", "allowed_tools")
 
 Texts = Annotated[list[Text], BeforeValidator(as_list)]
 
@@ -88,10 +89,21 @@ class Case(Recorded):
 
 def load_case(path: str | os.PathLike[str]) -> Case:
     with read_document(path) as data:
+        if any(_is_for_tasks(each) for each in (data if isinstance(data, list) else [data])):
+            raise PolicyError(
+                "these are task cases, for `checkrail grade --cases`; a regression case has "
+                "`steps`, and `checkrail regress add` writes one"
+            )
         if not isinstance(data, dict):
-            raise PolicyError("expected a case: a map with keys such as version and steps")
+            raise PolicyError(
+                "expected a regression case: a map with keys such as version and steps"
+            )
         _read_values(data.get("steps"), Path(path).parent)
         return Case(**data)
+
+
+def _is_for_tasks(data: Any) -> bool:
+    return isinstance(data, dict) and "steps" not in data and bool(data.keys() & _TASK_KEYS)
 
 
 def _read_values(steps: Any, folder: Path) -> None:

@@ -159,7 +159,9 @@ class Player(MemorySink):
     def _ending(self, step: Ran, call: Recording, what: str) -> Any:
         error = step.error[CUT].get("preview") if is_cut(step.error) else step.error
         unfinished = step.status != "ok" and error is None and step.result is None
-        if unfinished or error == "GeneratorExit":
+        if error == "GeneratorExit":
+            self._fail(f"{what} has no result in the recording, where it was closed before its end")
+        if unfinished:
             self._fail(f"{what} has no result in the recording, where it did not finish")
         if error is not None and step.result is None:
             raise revive_error(str(error), step.error_type, call.tool.fails_cleanly)
