@@ -26,11 +26,14 @@ def main(folder):
     crowded = Agent(folder / "crowded", others)
     not_asked = {"id": "write_approval", "kind": "approval", "tools": "delete_user"}
     writer = Agent(folder / "writes", [not_asked], write=True)
+    budget = {"id": "sum", "kind": "limit", "tools": "quote", "sum": "args.amount", "max": 10**12}
+    summing = Agent(folder / "sums", [budget])
     contenders = {
         "OpenTelemetry span": (otel_runner(), 500),
         "checkrail": (agent.runner(agent.open()), 500),
         "checkrail, async": (agent.async_runner(agent.open("async"), loop), 500),
         "checkrail, 500 more rules": (crowded.runner(crowded.open()), 500),
+        "checkrail, also a budget": (summing.runner(summing.open()), 500),
         "checkrail, a write": (writer.runner(writer.open()), 200),
         "checkrail, 100 KB argument": (agent.runner(agent.open("100k"), text_of(100_000)), 10),
         "checkrail, 1 MB argument": (agent.runner(agent.open("1m"), text_of(1_000_000)), 2),
@@ -42,6 +45,7 @@ def main(folder):
     for name, to, target in [
         ("checkrail", "OpenTelemetry span", 1.5),
         ("checkrail, async", "OpenTelemetry span", 1.5),
+        ("checkrail, also a budget", "OpenTelemetry span", None),
         ("checkrail, a write", "OpenTelemetry span", None),
         ("checkrail", "edictum", 0.1),
         ("checkrail, async", "edictum", 0.1),

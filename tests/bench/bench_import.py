@@ -1,5 +1,6 @@
 """How long `import checkrail` takes, against importing the libraries that it is built on."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -15,6 +16,12 @@ def milliseconds(statement):
 
 
 if __name__ == "__main__":
-    pairs = [(milliseconds("import checkrail"), milliseconds(BASELINE)) for _ in range(22)][1:]
-    report("import checkrail, CPU milliseconds", statistics.median(ours for ours, _ in pairs))
-    report("import checkrail / its libraries", statistics.median(a / b for a, b in pairs), 1.5)
+    os.environ["CHECKRAIL_KEY"] = "a key for benchmarks"
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
+    for statement, target in [
+        ("import checkrail", 1.5),
+        ("import checkrail; checkrail.Guard()", None),
+    ]:
+        pairs = [(milliseconds(statement), milliseconds(BASELINE)) for _ in range(16)][1:]
+        report(f"{statement}, CPU milliseconds", statistics.median(ours for ours, _ in pairs))
+        report(f"{statement} / its libraries", statistics.median(a / b for a, b in pairs), target)

@@ -38,7 +38,7 @@ class Call:
 
     __slots__ = (
         "_asks", "_holds", "_link", "_parent_id", "_recording", "_reply_id", "_running",
-        "_services", "_tool", "_wait_until", "args", "call_id", "denial", "edits",
+        "_services", "_tool", "_wait_until", "args", "call_id", "denial", "edits", "reply",
     )  # fmt: skip
 
     def __init__(
@@ -62,6 +62,8 @@ class Call:
         # What the approver changed. None while the body could not be given changed arguments.
         self.edits: dict[str, Any] | None = None
         self.denial: Denied | None = None
+        # What a wrapped client, called by this model function, has reported for it.
+        self.reply: dict[str, Any] | None = None
 
     @property
     def tool(self) -> str:
@@ -137,7 +139,8 @@ class Call:
 
     def frame(self, joinable: bool = False) -> Frame:
         """The frame for the body, in which other calls are this one's children."""
-        return Frame(self._link, self._recording.step.id, FRAME.get(), [self] if joinable else None)
+        joins = [self] if joinable else None
+        return Frame(self._link, self._recording.step.id, FRAME.get(), joins, self)
 
     @contextmanager
     def inside(self) -> Iterator[None]:
@@ -343,7 +346,7 @@ class Call:
             self._running.pop()
         except IndexError:
             return
-        ending = read_ending(self._recording, status, result, error, reply)
+        ending = read_ending(self._recording, status, result, error, reply or self.reply or None)
         if self._reply_id and result is not MISSING:
             self._link.memo.keep_result(self.span_id, result)
         settle(self._recording, self._holds, ending, self._replay_key())

@@ -78,6 +78,9 @@ def failure_text(result: Any) -> str | None:
     lineage = _lineage(kind)
     if ("langchain_core", "ToolMessage") in lineage and result.status == "error":
         return str(result.text)
+    if ("langgraph", "Command") in lineage and isinstance(result.update, dict):
+        said = result.update.get("messages")
+        return failure_text(said[-1]) if isinstance(said, list) and said else None
     if ("mcp_types", "CallToolResult") in lineage and result.is_error:
         return "\n".join(block.text for block in result.content if block.type == "text")
     return None

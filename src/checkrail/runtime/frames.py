@@ -30,6 +30,8 @@ class Frame:
     outer: "Frame | None"
     # An adapter's admitted call, which the decorator beneath it continues instead of repeating.
     joinable: "list[Call] | None" = None
+    # The call whose body this is.
+    call: "Call | None" = None
     expected: Expected | None = None
 
 

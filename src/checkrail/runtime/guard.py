@@ -245,7 +245,7 @@ class Guard:
         return check
 
     def wrap(self, client: Client) -> Client:
-        """Guard an OpenAI or Anthropic client: record its calls, and enforce `$model` rules."""
+        """Return a guarded copy of an OpenAI or Anthropic client. The original stays unguarded."""
         from checkrail.runtime.clients import wrap_client
 
         return cast(Client, wrap_client(self._services, client))

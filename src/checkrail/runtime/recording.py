@@ -131,8 +131,7 @@ class Recording:
         services = self.link.services
         asked = []
         for call in snapshot(list(reply.get("tool_calls") or ())):
-            tool = services.tools.get(call["name"])
-            declared, args = tool.redact if tool else (), call["args"]
+            declared, args = services.tool_named(call["name"]).redact, call["args"]
             if type(args) is dict:
                 self.known += _declared_values(args, declared)
                 args = self._for_replay(services.redactor.redact_args(args, declared))

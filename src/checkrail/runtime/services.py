@@ -76,6 +76,13 @@ class Services:
         """False for a guard that only answers requests or reconciles."""
         return self.epoch is not None
 
+    def tool_named(self, name: str, type: str = "tool") -> Tool:
+        """An unknown name may stand for any tool, so what any of them hides stays hidden."""
+        if tool := self.tools.get(name):
+            return tool
+        hidden = {parameter for tool in self.tools.copy().values() for parameter in tool.redact}
+        return Tool(name, type, redact=tuple(sorted(hidden)))
+
     def is_pause(self, error: BaseException) -> bool:
         return isinstance(error, self.pauses) or is_pause(error)
 

@@ -282,10 +282,7 @@ class Session:
         `reply_id` names the model reply that `call_id` came in; with both, a replay is recognised.
         For a decorated method, give what `guard.tool_of` returns, and its `self` as `receiver`.
         """
-        if isinstance(name, Tool):
-            tool = name
-        else:
-            tool = self._services.tools.get(name) or Tool(name, span_type(type))
+        tool = name if isinstance(name, Tool) else self._services.tool_named(name, span_type(type))
         if write and not tool.write:
             tool = replace(tool, write=True)
         arguments = tool.binder.with_defaults(args, receiver) if tool.binder else dict(args)

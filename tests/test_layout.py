@@ -1,0 +1,87 @@
+"""The layers import in one direction, and the public names stay."""
+
+import ast
+import importlib
+import subprocess
+import sys
+
+import checkrail
+from tests.support import ROOT
+
+MAY_IMPORT = {
+    "trace": set(),
+    "policy": {"trace"},
+    "stores": {"policy", "trace"},
+    "runtime": {"stores", "policy", "trace"},
+    "grading": {"policy", "trace"},
+    "analysis": {"grading", "policy", "trace"},
+}
+PUBLIC = [
+    "AlreadyRan",
+    "Approval",
+    "ApprovalRequest",
+    "ApprovalRequired",
+    "Call",
+    "Denied",
+    "Guard",
+    "InputError",
+    "Policy",
+    "PolicyError",
+    "PolicyWarning",
+    "Session",
+    "Sink",
+    "StoreError",
+    "UnknownWrite",
+    "ask_in_terminal",
+]
+# These run a live agent again.
+ALSO_USE_THE_RUNTIME = {"replay", "regression"}
+
+
+def imports(file):
+    """`(module, name)` for each import of ours, those inside functions too."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{file} has a relative import"
+            found = [(node.module, alias.name) for alias in node.names]
+        else:
+            found = (
+                [(alias.name, "") for alias in node.names] if isinstance(node, ast.Import) else []
+            )
+        yield from (each for each in found if each[0].partition(".")[0] == "checkrail")
+
+
+def test_each_layer_imports_only_those_beneath_it():
+    wrong = []
+    for layer, beneath in MAY_IMPORT.items():
+        files = list((ROOT / "src" / "checkrail" / layer).rglob("*.py"))
+        assert files
+        for file in files:
+            allowed = {layer, *beneath}
+            if layer == "grading" and file.parent.name in ALSO_USE_THE_RUNTIME:
+                allowed |= {"runtime", "stores"}
+            wrong += [
+                (file.name, module)
+                for module, name in imports(file)
+                if f"{module}.{name}".split(".")[1] not in allowed
+            ]
+    assert wrong == []
+
+
+def test_adapters_use_public_names_only():
+    used = {each for file in (ROOT / "integrations").rglob("*.py") for each in imports(file)}
+    assert used
+    assert {module for module, _ in used} <= {"checkrail", "checkrail.testing"}
+    assert all(name in importlib.import_module(module).__all__ for module, name in used if name)
+
+
+def test_the_public_names_are_these():
+    assert sorted(checkrail.__all__) == PUBLIC
+    assert all(hasattr(checkrail, name) for name in checkrail.__all__)
+
+
+def test_importing_checkrail_loads_no_framework_sdk_or_command_line_library():
+    listing = "import sys, checkrail; print(*{name.partition('.')[0] for name in sys.modules})"
+    loaded = set(subprocess.check_output([sys.executable, "-c", listing], text=True).split())
+    heavy = "agents anthropic jinja2 langchain langgraph mcp openai opentelemetry pydantic_ai redis"
+    assert loaded.isdisjoint([*heavy.split(), "rich", "typer"])
