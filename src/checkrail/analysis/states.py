@@ -113,7 +113,7 @@ def _machine(rule: Any, key: str, value: Any, *_: Any) -> Any:
 
 
 def _repeat(rule: Any, key: str, value: Any, table: Any, *_: Any) -> Any:
-    if type(value) is not list:
+    if not isinstance(value, list | tuple):
         return None if key.endswith("/novelties") else value
     epoch = table.get(TURN, 0) if "user" in rule.reset_on else 0
     prefix = key[: key.index("/", len(rule.id)) + 1]
