@@ -7,7 +7,9 @@ import pytest
 
 from checkrail import InputError
 from checkrail.grading import grade
+from checkrail.grading.judge import Judge
 from checkrail.grading.regression.cases import load_case
+from checkrail.testing import assert_before, assert_no_tool
 from tests.grading.runs import broken, call, final, graded, policy, run
 
 NO_PAY = policy({"id": "no_pay", "kind": "forbid", "tools": "pay"})
@@ -64,6 +66,7 @@ def test_a_tool_that_anthropic_ran_is_a_call(use, result, failures):
         {"messages": [{"type": "ai", "tool_calls": [{"name": "pay", "args": {}, "id": "1"}]}]},
         {"messages": [call("pay")]},
         [call("pay")],
+        {"traces": {"first": run(call("pay"))}},
         run(call("pay"), spans=[{"type": "tool", "name": "look"}]),
         run(final(determined="true")),
     ],
@@ -174,3 +177,37 @@ def test_one_kind_of_case_is_not_taken_for_the_other():
         load_case("tasks.yaml")
     with pytest.raises(InputError, match="a regression case to pytest"):
         grade("a.case.yaml")
+
+
+def test_a_plain_trace_may_have_a_version_of_its_own():
+    Path("run.json").write_text(json.dumps(run(call("pay"), v=1)))
+    assert broken(graded("run.json", NO_PAY)) == [("no_pay", "pay")]
+
+
+def test_the_judge_takes_records_and_paths():
+    judge = Judge(lambda _: {"score": 2, "reason": "Sound.", "span_ids": ["s1"]})
+    Path("runs.json").write_text(json.dumps([run(call("look"), id=id) for id in "ab"]))
+    assert judge(run(call("look"))).score == 2
+    assert [verdict.id for verdict in judge.each("runs.json")] == ["a", "b"]
+    with pytest.raises(InputError, match="one run, not 2"):
+        judge("runs.json")
+
+
+@pytest.mark.parametrize("answer", ["final", "$final"])
+def test_an_assertion_may_be_about_the_answer(answer):
+    assert_before(run(call("search"), final()), "search", answer)
+    with pytest.raises(AssertionError, match="search must come before"):
+        assert_before(run(final(), call("search")), "search", answer)
+
+
+def test_an_assertion_may_start_from_a_recorded_step():
+    check = {"type": "policy_check", "policy": "refunds", "decision": "approved"}
+    assert_before(run(check, call("pay")), {"type": "policy_check"}, "pay")
+    with pytest.raises(AssertionError):
+        assert_before(run(call("pay"), check), {"type": "policy_check"}, "pay")
+
+
+def test_an_assertion_about_writes_fails_where_they_are_not_known():
+    with pytest.raises(AssertionError, match="marks no writes"):
+        assert_no_tool(run(call("pay")), "$write")
+    assert_no_tool(run(call("look")), "$write", policy={"groups": {"write": ["pay"]}})

@@ -102,7 +102,7 @@ def backtest(
 ) -> Backtest:
     """Only a run's first refusal counts, since the rest of it would have gone differently.
 
-    `runs` is whatever `grade` reads. `labels` gives outcomes to runs that record none.
+    `runs` is whatever `grade` reads. `labels` gives outcomes, in place of those recorded.
     """
     policies = [Policy.load(each) for each in ([policy] if against is None else [policy, against])]
     results = [

@@ -45,7 +45,8 @@ def holds_own_traces(path: Path) -> bool:
             if not line.startswith(b"{") or b'"trace_id"' not in line or b'"v"' not in line:
                 continue
             with suppress(ValueError):
-                if {"v", "trace_id"} <= (keys := parse_json(line).keys()) and "spans" not in keys:
+                keys = parse_json(line).keys()
+                if {"v", "trace_id"} <= keys and not keys & {"spans", "steps", "messages"}:
                     return True
     return False
 

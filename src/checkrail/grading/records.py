@@ -73,7 +73,9 @@ class Spool:
             items = (
                 tau.simulations(record) if "simulations" in record else record.get("traces", value)
             )
-            for number, item in enumerate(items if isinstance(items, list | Iterator) else [], 1):
+            if not isinstance(items, list | Iterator):
+                raise ValueError("'traces' must be a list of runs")
+            for number, item in enumerate(items, 1):
                 yield from self.add(item, source, f"{name}#{number}", f"{place}: record {number}")
         elif otlp.is_export(record) or (any(map(otlp.is_span, _spans(record)))):
             exported = otlp.exported_spans(record) if otlp.is_export(record) else _spans(record)

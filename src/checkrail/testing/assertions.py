@@ -142,8 +142,17 @@ def _assert_rule(
     policy: PolicySource,
 ) -> None:
     given = {name: value for name, value in rule.items() if value is not None}
-    grader = Grader(_settings(policy) | {"rules": [{"id": _RULE, "tools": tools, **given}]})
-    _assert(trace, claim, grader, _findings(grader, _RULE, attempts))
+    # A trace shows an answer under the name "final", which alone would cover no step.
+    names = [*listed(tools), "$final"] if "final" in listed(tools) else listed(tools)
+    grader = Grader(_settings(policy) | {"rules": [{"id": _RULE, "tools": names, **given}]})
+    needs_marks = "$write" in names and "write" not in grader.policy.groups
+
+    def faults(run: Run) -> _Faults:
+        yield from _findings(grader, _RULE, attempts)(run)
+        if needs_marks and run.raw and not any(span.write for span in run.spans):
+            yield None, "can't be decided: this run marks no writes; give policy= with groups.write"
+
+    _assert(trace, claim, grader, faults)
 
 
 def _findings(grader: Grader, rule: str, attempts: bool) -> Callable[[Run], _Faults]:

@@ -14,7 +14,7 @@ def backtest(
         Path | None, typer.Option(help="An older policy: show what changes.")
     ] = None,
     labels: Annotated[
-        Path | None, typer.Option(help="Outcomes for runs that record none, as CSV or JSON Lines.")
+        Path | None, typer.Option(help="Outcomes judged elsewhere, as CSV or JSON Lines.")
     ] = None,
     examples: Annotated[int, typer.Option(min=0, help="How many runs to show of each kind.")] = 2,
     max_interrupted: Annotated[

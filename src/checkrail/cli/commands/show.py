@@ -11,7 +11,9 @@ from checkrail.trace.errors import InputError
 def register(app: typer.Typer) -> None:
     @app.command()
     def show(
-        traces: Annotated[list[Path], typer.Argument(help="Trace files or folders.")],
+        traces: Annotated[
+            list[Path], typer.Argument(help="checkrail's own trace files or folders.")
+        ],
         only: Annotated[
             str | None,
             typer.Option("--id", help="Only this session id, or trace ids that start so."),
@@ -24,6 +26,8 @@ def register(app: typer.Typer) -> None:
         Examples:
           checkrail show traces
           checkrail show traces --id ticket-812 --full
+
+        For runs in other formats, use the timelines of grade --html.
         """
         from checkrail.trace.reader import read_traces
         from checkrail.trace.tree import render

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from checkrail.grading.judge.chat import (
 from checkrail.grading.judge.evidence import MAX_CHARACTERS, Evidence, TooLong, evidence
 from checkrail.grading.judge.rubric import Rubric
 from checkrail.grading.judge.verdicts import Verdict, broke_a_rule, read_reply
+from checkrail.grading.sources import Sources, load_runs
 from checkrail.policy.model import Policy
 from checkrail.trace.errors import InputError
 from checkrail.trace.keys import load_key
@@ -93,8 +94,13 @@ class Judge:
         self._cache = None if cache is None else Cache(Path(cache))
         self._jobs, self._max_characters = jobs, max_characters
 
-    def __call__(self, trace: Trace, *, reference: Any = None) -> Verdict:
+    def __call__(self, trace: Sources, *, reference: Any = None) -> Verdict:
         """`reference` is what a good run would do, in any JSON form, for the model to compare."""
+        if not isinstance(trace, Trace):
+            runs = list(load_runs(trace))
+            if len(runs) != 1:
+                raise InputError(f"expected one run, not {len(runs):,}; use judge.each for several")
+            [trace] = runs
         process, trace = self._process(trace), self._grader.redacted(trace)
         session_id = trace.root.session_id if trace.root else None
         verdict = partial(Verdict, trace.id, process=process, session_id=session_id)
@@ -119,12 +125,12 @@ class Judge:
         passed = fields["score"] >= self.rubric.passing and process == "pass"
         return verdict(**fields, passed=passed, cut=shown.cut, cached=cached)
 
-    def each(self, traces: Iterable[Trace]) -> Iterator[Verdict]:
+    def each(self, traces: Sources) -> Iterator[Verdict]:
         """Verdicts in the order of the traces, with at most `jobs` requests under way."""
         pool = ThreadPoolExecutor(self._jobs, thread_name_prefix="checkrail-judge")
         waiting: deque[Future[Verdict]] = deque()
         try:
-            for trace in traces:
+            for trace in traces if isinstance(traces, Iterator) else load_runs(traces):
                 waiting.append(pool.submit(self, trace))
                 if len(waiting) >= 4 * self._jobs:
                     yield waiting.popleft().result()
