@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from checkrail.policy.conditions import parse_condition
 from checkrail.policy.errors import PolicyError, suggest
 from checkrail.policy.paths import Path
-from checkrail.policy.scalars import seconds as seconds
+from checkrail.policy.scalars import seconds
 from checkrail.trace.values import snapshot
 
 CALL_ROOTS = ("args", "context")

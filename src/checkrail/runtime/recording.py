@@ -131,8 +131,12 @@ class Recording:
         services = self.link.services
         asked = []
         for call in snapshot(list(reply.get("tool_calls") or ())):
-            declared, args = services.tool_named(call["name"]).redact, call["args"]
+            tool, args = services.tool_named(call["name"]), call["args"]
+            declared = tool.redact
             if type(args) is dict:
+                if declared and (names := tool.argument_names) is not None:
+                    # An argument that the tool lacks may be a declared one, misspelt.
+                    declared = (*declared, *(name for name in args if name not in names))
                 self.known += _declared_values(args, declared)
                 args = self._for_replay(services.redactor.redact_args(args, declared))
             else:  # text that is not a JSON object, in which a declared value can't be told apart

@@ -78,13 +78,18 @@ def isolated(services: Services, stand_in: StandIn, sink: Sink, **own: Any) -> I
         }
         real = {name: getattr(services, name) for name in swapped}
         Services.stand_in, _gate.current = _gate, stand_in
-        vars(services).update(swapped)
+        _assign(services, swapped)
         try:
             yield
         finally:
             _gate.past_traces |= roots
             _gate.past_threads |= set(threading.enumerate()) - threads
-            vars(services).update(real)
+            _assign(services, real)
     finally:
         _gate.current = None
         _gate.lock.release()
+
+
+def _assign(services: Services, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        setattr(services, name, value)
