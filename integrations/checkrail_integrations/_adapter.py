@@ -2,7 +2,7 @@
 
 import asyncio
 import difflib
-import json
+import re
 import warnings
 from collections.abc import (
     AsyncIterator,
@@ -12,13 +12,10 @@ from collections.abc import (
     Iterator,
     Mapping,
 )
-from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any, TypedDict, Unpack
 from weakref import WeakKeyDictionary
-
-from pydantic_core import to_jsonable_python
 
 from checkrail import (
     ApprovalRequest,
@@ -29,7 +26,6 @@ from checkrail import (
     Session,
 )
 from checkrail_integrations._calls import (
-    INSIDE_TOOL,
     Answer,
     Args,
     Attempt,
@@ -40,6 +36,8 @@ from checkrail_integrations._calls import (
 
 # A write is one under all of a guard's adapters, since agents can share tools and each other.
 _WRITES: WeakKeyDictionary[Guard, list[str]] = WeakKeyDictionary()
+# What an approver is shown for a credential.
+_TOKEN = re.compile(r"\[\w+:[0-9a-f]{16}\]")
 
 
 class Options(TypedDict, total=False):
@@ -62,8 +60,7 @@ class Adapter:
         self.guard, self.options = guard, options
         self.pauses = options.get("pause", True)
         self._framework, self._id_hint = framework, id_hint
-        writes = options.get("writes") or ()
-        self._writes = [writes] if isinstance(writes, str) else list(writes)
+        self._writes = _listed(options.get("writes"))
         if not all(isinstance(name, str) for name in self._writes):
             raise TypeError("writes takes the names of tools, not the tools")
         known = _WRITES.setdefault(guard, [])
@@ -81,7 +78,8 @@ class Adapter:
         return write
 
     def is_named_write(self, name: str) -> bool:
-        return any(fnmatchcase(name, glob) for glob in _WRITES[self.guard])
+        globs = [*_WRITES[self.guard], *_listed(self.guard.policy.groups.get("write"))]
+        return any(fnmatchcase(name, glob) for glob in globs)
 
     def check_tools(self) -> None:
         """Warn, once the tools have been met, of names that fit none and of a lack of writes."""
@@ -103,29 +101,28 @@ class Adapter:
     @contextmanager
     def session(self, source: Any, conversation_id: Any, step: str) -> Iterator[Session]:
         """The enclosing session, else the conversation's. Refuses `step` if there is neither."""
-        current = self.guard.current_session
-        with nullcontext(current) if current else self._named(source, conversation_id, step) as it:
-            yield it
+        with ExitStack() as stack:
+            try:
+                session = self.guard.current_session or stack.enter_context(
+                    self._session_for(source, conversation_id)
+                )
+            except Exception as error:
+                session = stack.enter_context(self._without_session(step, error))
+            yield session
 
     @asynccontextmanager
     async def asession(
         self, source: Any, conversation_id: Any, step: str
     ) -> AsyncIterator[Session]:
-        if current := self.guard.current_session:
-            yield current
-            return
-        try:
-            named = self._session_for(source, conversation_id)
-        except Exception as error:
-            named = await asyncio.to_thread(self._without_session, step, error)
-        async with named as session:
+        async with AsyncExitStack() as stack:
+            try:
+                session = self.guard.current_session or await stack.enter_async_context(
+                    self._session_for(source, conversation_id)
+                )
+            except Exception as error:
+                alone = await asyncio.to_thread(self._without_session, step, error)
+                session = await stack.enter_async_context(alone)
             yield session
-
-    def _named(self, source: Any, conversation_id: Any, step: str) -> Session:
-        try:
-            return self._session_for(source, conversation_id)
-        except Exception as error:
-            return self._without_session(step, error)
 
     def _session_for(self, source: Any, conversation_id: Any) -> Session:
         id = self._option("session_id", source) if "session_id" in self.options else conversation_id
@@ -150,6 +147,10 @@ class Adapter:
                 "nothing tells its session from others; run it inside `with guard.session(id)`, "
                 f"{self._id_hint}or give the adapter session_id="
             )
+        elif isinstance(error, Denied):
+            if self.guard.mode != "shadow":
+                raise error
+            rule, reason = error.rule, str(error)
         else:
             rule, reason = "adapter_error", _failure(error)
         if self.guard.mode == "shadow":
@@ -161,13 +162,19 @@ class Adapter:
 
     @contextmanager
     def refusing_faults(self, session: Session, name: str) -> Iterator[None]:
-        """Around the adapter's own work before a call: if that fails, the call is refused."""
+        """Around the adapter's own work before a call: if that fails, the call is refused.
+
+        Shadow mode records the fault and carries on after the block.
+        """
         try:
             yield
         except Denied:
-            raise
+            if self.guard.mode != "shadow":
+                raise
         except Exception as error:
-            raise session.call(name, {}).refuse("adapter_error", _failure(error)) from error
+            if self.guard.mode != "shadow":
+                raise session.call(name, {}).refuse("adapter_error", _failure(error)) from error
+            session.record("guardrail", "adapter_error", step=name, reason=_failure(error))
 
     def run_tool(
         self,
@@ -177,11 +184,15 @@ class Adapter:
         answer: Answer | None = None,
     ) -> Any:
         """Return the framework's result, or raise Denied: Waiting, if the run could pause."""
-        attempt = partial(self._attempt, session, asked)
+
+        def attempt(answer: Answer | None) -> Any:
+            ready = self._attempt(session, asked, answer)
+            return ready.run(body) if ready else body({})
+
         try:
-            return attempt(answer).run(body)
+            return attempt(answer)
         except Waiting as waiting:
-            return attempt(_carried_over(answer, waiting)).run(body)
+            return attempt(_carried_over(answer, waiting))
 
     async def arun_tool(
         self,
@@ -192,20 +203,26 @@ class Adapter:
     ) -> Any:
         async def attempt(answer: Answer | None) -> Any:
             ready = await asyncio.to_thread(self._attempt, session, asked, answer)
-            return await ready.arun(body)
+            return await (ready.arun(body) if ready else body({}))
 
         try:
             return await attempt(answer)
         except Waiting as waiting:
             return await attempt(_carried_over(answer, waiting))
 
-    def _attempt(self, session: Session, asked: ToolCall, answer: Answer | None) -> Attempt:
+    def _attempt(self, session: Session, asked: ToolCall, answer: Answer | None) -> Attempt | None:
+        """None where shadow mode leaves a call that can't be judged to the framework."""
         with self.refusing_faults(session, asked.name):
             if answer and not self.settle(answer) and answer.edited:
                 raise session.call(asked.name, {}).refuse(
                     "already_answered", "its request was answered elsewhere, so it can't be changed"
                 )
+            if answer and answer.edited and _holds_shown_token(asked, answer.request):
+                raise session.call(asked.name, {}).refuse(
+                    "malformed_arguments", "its approver's change has a token in place of a secret"
+                )
             return Attempt(self.guard, session, asked)
+        return None
 
     def settle(self, answer: Answer) -> bool:
         """Give the guard an answer. Return False if its request had been answered already."""
@@ -244,37 +261,13 @@ def _carried_over(answer: Answer | None, waiting: Waiting) -> Answer:
     return Answer(waiting.request, True, answer.by)
 
 
-def record_user(session: Session, text: str) -> None:
-    if not INSIDE_TOOL.get():
-        session.user(text)
+def _holds_shown_token(asked: ToolCall, request: ApprovalRequest) -> bool:
+    tokens = _TOKEN.findall(repr(request.args))
+    return any(token in repr(asked.arguments()) for token in tokens)
 
 
-def judge_final(session: Session, output: Any) -> None:
-    """Raises Denied if a `$final` rule refuses the answer. A structured one is judged as JSON."""
-    if not INSIDE_TOOL.get():
-        if not isinstance(output, str):
-            plain = to_jsonable_python(output, serialize_unknown=True, bytes_mode="base64")
-            output = json.dumps(plain, ensure_ascii=False)
-        session.final(output, determined=None)
-
-
-def read_json(value: Any) -> Any:
-    """JSON text as its value. Anything else stays as it is."""
-    with suppress(TypeError, ValueError, RecursionError):
-        return json.loads(value)
-    return value
-
-
-def usage_fields(
-    input_tokens: int, output_tokens: int, cache_read: int | None, cache_write: int | None = None
-) -> dict[str, int]:
-    cached = {"cache_read_tokens": cache_read, "cache_write_tokens": cache_write}
-    return {
-        "input_tokens": input_tokens,
-        "output_tokens": output_tokens,
-        "total_tokens": input_tokens + output_tokens,
-        **{name: count for name, count in cached.items() if count},
-    }
+def _listed(names: str | Iterable[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
 
 
 def _failure(error: Exception) -> str:

@@ -163,7 +163,9 @@ class _Invoker:
                 context.qualified_tool_name, context.tool_call_id
             )
             request = adapter.request_for(session, asked) if approved else None
-            return Answer(request, True, adapter.answerer(context)) if request else None
+            if request:
+                return Answer(request, True, adapter.answerer(context))
+        return None
 
 
 def read_object(arguments: str | None) -> Args:

@@ -12,14 +12,9 @@ import wrapt
 from agents import AgentHooks, ItemHelpers, ModelResponse, RunConfig, RunContextWrapper, Usage
 
 from checkrail import Call, InputError, Session
-from checkrail_integrations._adapter import (
-    Adapter,
-    judge_final,
-    read_json,
-    record_user,
-    usage_fields,
-)
+from checkrail_integrations._adapter import Adapter
 from checkrail_integrations._calls import Answer, Args
+from checkrail_integrations._turns import judge_final, read_json, record_user, usage_fields
 
 Context = RunContextWrapper[Any]
 
@@ -99,7 +94,8 @@ class GuardHooks(AgentHooks[Any]):
         await self._own.on_llm_start(context, agent, system_prompt, input_items)
         turn = Turn.current(self._adapter, context)
         async with turn.session(context, "The model call") as session:
-            await asyncio.to_thread(self._catch_up, session, context, input_items)
+            with self._adapter.refusing_faults(session, "The model call"):
+                await asyncio.to_thread(self._catch_up, session, context, input_items)
         model = (turn.run_config and turn.run_config.model) or agent.model or "default"
         name = model if isinstance(model, str) else getattr(model, "model", None)
         turn.model_name = name if isinstance(name, str) else model.__class__.__name__
@@ -167,12 +163,19 @@ def _serving(model: Any, call: Call) -> Any:
     stand_in = call.stand_in()
     if stand_in is None:
         return model
-    from agents.testing import ScriptedModel, assistant_message, function_call
+    from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 
     reply = stand_in()
     said = [assistant_message(reply["text"])] if reply.get("text") else []
     calls = [function_call(c["name"], c["args"], call_id=c["id"]) for c in reply["tool_calls"]]
-    return ScriptedModel([[*said, *calls]])
+    counts = reply.get("usage") or {}
+    usage = Usage(
+        requests=1,
+        input_tokens=counts.get("input_tokens", 0),
+        output_tokens=counts.get("output_tokens", 0),
+        total_tokens=counts.get("total_tokens", 0),
+    )
+    return ScriptedModel([ModelStep(output=[*said, *calls], usage=usage)])
 
 
 class GuardedModel(wrapt.BaseObjectProxy):  # type: ignore[type-arg]

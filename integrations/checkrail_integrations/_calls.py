@@ -56,6 +56,11 @@ class Answer:
     edited: bool = False
 
 
+def as_sent(name: str, args: Args | None) -> ToolCall:
+    """A call of a tool that is unknown, or that the adapter could not read in shadow mode."""
+    return ToolCall(name, lambda: args or {})
+
+
 def prepare(guard: Guard, session: Session, asked: ToolCall) -> Call:
     """The call as the guard will judge it. Raises Denied if its arguments can't be read."""
     tool = guard.tool_of(asked.function) or asked.name

@@ -22,6 +22,7 @@ from checkrail_integrations._calls import Args, describe
 _SCRATCHPAD = "__pregel_scratchpad"
 _INTERRUPT = "__interrupt__"
 _ANSWER_KEYS = {"approved", "by", "reason", "args", "request_id"}
+_LANGCHAINS_YES = {"decisions": [{"type": "approve"}]}
 _NEEDS_ID = (
     "this resume value can't be told from an earlier one, so the run stays paused; "
     "resume with Command(resume={interrupt.id: answer})"
@@ -36,16 +37,30 @@ class Resume:
     reason: str | None = None
     args: Mapping[str, Any] | None = None
 
-    def edits(self, shown: Args) -> Args:
+    def edits(self, shown: Args, sent: Args) -> Args:
         """A value that comes back as it was shown, a credential's token for one, is no change."""
         changed = self.args if self.approved and self.args else {}
-        return {k: value for k, value in changed.items() if k not in shown or shown[k] != value}
+        return {
+            name: _restored(value, shown.get(name), sent.get(name))
+            for name, value in changed.items()
+            if name not in shown or shown[name] != value
+        }
+
+
+def _restored(edited: Any, shown: Any, sent: Any) -> Any:
+    """An edited map, with the model's own values where it repeats what was shown."""
+    if not all(isinstance(each, Mapping) for each in (edited, shown, sent)):
+        return sent if edited == shown else edited
+    both = shown.keys() & sent.keys()
+    return {k: _restored(v, shown[k], sent[k]) if k in both else v for k, v in edited.items()}
 
 
 def read_resume(request_id: str, value: Any) -> Resume:
-    """Only True, or a map with `approved: True` and nothing that we don't understand, is a yes."""
+    """An answer that holds anything that we don't understand is a no."""
     if not isinstance(value, Mapping):
         return Resume(request_id, value is True)
+    if value == _LANGCHAINS_YES:
+        return Resume(request_id, True)
     approved = (
         value.get("approved") is True
         and value.keys() <= _ANSWER_KEYS

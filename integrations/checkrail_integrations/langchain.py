@@ -7,15 +7,10 @@ from typing import Any, Unpack
 from pydantic import BaseModel
 
 from checkrail import Call, Denied, Guard, Session
-from checkrail_integrations._adapter import (
-    Adapter,
-    Options,
-    judge_final,
-    record_user,
-    usage_fields,
-)
-from checkrail_integrations._calls import Answer, Args, ToolCall, Waiting, with_defaults
+from checkrail_integrations._adapter import Adapter, Options
+from checkrail_integrations._calls import Answer, Args, ToolCall, Waiting, as_sent, with_defaults
 from checkrail_integrations._extras import needs_extra
+from checkrail_integrations._turns import judge_final, record_user, usage_fields
 
 with needs_extra("langchain"):
     from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
@@ -92,7 +87,8 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
                 request, refusals = again, refusals + 1
 
     def _model_call(self, session: Session, request: ModelRequest[Any]) -> Call:
-        self._meet(request.tools)
+        with self._adapter.refusing_faults(session, "The model call"):
+            self._meet(request.tools)
         model = request.model
         name = getattr(model, "model_name", None) or getattr(model, "model", None)
         name = name if isinstance(name, str) else type(model).__name__
@@ -147,13 +143,16 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
     ) -> tuple[ToolCallRequest, ToolCall, Answer | None]:
         """The request as its approver left it, the call that it makes, and the resume's answer."""
         adapter, answer = self._adapter, None
-        with adapter.refusing_faults(session, request.tool_call["name"]):
+        asked = as_sent(request.tool_call["name"], request.tool_call["args"])
+        with adapter.refusing_faults(session, asked.name):
             self._meet(request.runtime.tools)
             if resume := pause.take_resume():
                 for pending in session.pending():
                     if pending.id == resume.request_id:
                         by = adapter.answerer(pause.config, resume.by)
-                        edited = _edited(request, resume.edits(pending.args))
+                        edited = _edited(
+                            request, resume.edits(pending.args, request.tool_call["args"])
+                        )
                         is_edited = edited.tool_call != request.tool_call
                         answer = Answer(pending, resume.approved, by, resume.reason, is_edited)
                         request = edited

@@ -3,13 +3,12 @@
 import asyncio
 import json
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
 from checkrail import ApprovalRequest, Denied, Guard, InputError, Session
 from checkrail_integrations._adapter import Adapter, Options
-from checkrail_integrations._calls import Answer, Args, ToolCall, Waiting, with_defaults
+from checkrail_integrations._calls import Answer, Args, ToolCall, Waiting, as_sent, with_defaults
 from checkrail_integrations._extras import needs_extra
 
 with needs_extra("mcp"):
@@ -72,6 +71,7 @@ class _GuardedServer:
         context = context or Context(mcp_server=self._server)
         try:
             async with adapter.asession(context, None, name) as session:
+                asked, answer, inner = as_sent(name, arguments), None, context
                 with adapter.refusing_faults(session, name):
                     asked = self._read_call(name, arguments)
                     answer, inner = await self._read_answer(session, context)
@@ -103,7 +103,7 @@ class _GuardedServer:
         }
         adapter.check_tools()
         if tool is None:
-            return ToolCall(name, lambda: arguments)
+            return as_sent(name, arguments)
         return ToolCall(
             name,
             partial(tool.fn_metadata.validate_arguments, arguments),
@@ -171,7 +171,6 @@ class _GuardedClient:
         self, name: str, arguments: Args | None = None, *more: Any, **keywords: Any
     ) -> Any:
         adapter = self._adapter
-        is_shadow = adapter.guard.mode == "shadow"
 
         async def body(edits: Args) -> Any:
             sent = (arguments or {}) | edits if edits else arguments
@@ -181,17 +180,16 @@ class _GuardedClient:
             async with adapter.asession(self._client, None, name) as session:
                 with adapter.refusing_faults(session, name):
                     if name not in self._listed:
-                        with suppress(MCPError) if is_shadow else nullcontext():
-                            await self._list_tools()
-                    tool = self._listed.get(name)
-                    schema = tool.input_schema if tool else {}
-                    asked = ToolCall(
-                        name,
-                        lambda: with_defaults(arguments or {}, schema),
-                        write=self._meet(tool) if tool else adapter.is_named_write(name),
-                        read=read_result,
-                        rebuild=partial(_rebuild_result, convert=_text_result),
-                    )
+                        await self._list_tools()
+                tool = self._listed.get(name)
+                schema = tool.input_schema if tool else {}
+                asked = ToolCall(
+                    name,
+                    lambda: with_defaults(arguments or {}, schema),
+                    write=self._meet(tool) if tool else adapter.is_named_write(name),
+                    read=read_result,
+                    rebuild=partial(_rebuild_result, convert=_text_result),
+                )
                 return await adapter.arun_tool(session, asked, body)
         except Denied as denial:
             return _text_result(str(denial), is_error=True)

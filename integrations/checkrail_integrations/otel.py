@@ -13,13 +13,11 @@ from collections import OrderedDict
 from datetime import datetime
 from typing import Any
 
-try:
+from checkrail_integrations._extras import needs_extra
+
+with needs_extra("otel"):
     from opentelemetry import metrics, trace
     from opentelemetry.context import Context
-except ImportError as error:
-    raise ImportError(
-        "OpenTelemetrySink needs OpenTelemetry: pip install opentelemetry-sdk"
-    ) from error
 
 __all__ = ["OpenTelemetrySink"]
 

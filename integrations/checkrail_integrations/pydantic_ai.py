@@ -9,16 +9,18 @@ from itertools import takewhile
 from typing import Any, Self, Unpack
 
 from checkrail import Call, Denied, Guard, Session
-from checkrail_integrations._adapter import (
-    Adapter,
-    Options,
-    judge_final,
-    read_json,
-    record_user,
-    usage_fields,
+from checkrail_integrations._adapter import Adapter, Options
+from checkrail_integrations._calls import (
+    Answer,
+    Args,
+    ToolCall,
+    Waiting,
+    as_sent,
+    describe,
+    with_defaults,
 )
-from checkrail_integrations._calls import Answer, Args, ToolCall, Waiting, describe, with_defaults
 from checkrail_integrations._extras import needs_extra
+from checkrail_integrations._turns import judge_final, read_json, record_user, usage_fields
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import (
@@ -85,7 +87,8 @@ class GuardCapability(AbstractCapability[Any]):
             return response
 
         async with self._session(ctx, "The model call") as session:
-            await asyncio.to_thread(self._catch_up, ctx, session, request_context)
+            with self._adapter.refusing_faults(session, "The model call"):
+                await asyncio.to_thread(self._catch_up, ctx, session, request_context)
             call = self._model_call = session.call(name, {"model": name}, type="model")
             try:
                 return _as_response(await call.arun(ask))
@@ -196,9 +199,9 @@ class _GuardedToolset(WrapperToolset[Any]):
 
         try:
             async with adapter.asession(ctx, ctx.conversation_id, name) as session:
+                asked, answer = as_sent(name, tool_args), None
                 with adapter.refusing_faults(session, name):
                     asked = self._read_call(name, tool_args, ctx, tool)
-                    answer = None
                     if ctx.tool_call_approved and adapter.pauses:
                         answer = await asyncio.to_thread(self._answer, ctx, session, asked)
                 return await adapter.arun_tool(session, asked, body, answer)

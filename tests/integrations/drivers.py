@@ -31,6 +31,8 @@ from checkrail_integrations.mcp import guard_client, guard_server
 from checkrail_integrations.openai_agents import guard_agent
 from checkrail_integrations.pydantic_ai import GuardCapability
 
+TOKENS = {"input_tokens": 70, "output_tokens": 30}
+
 
 @dataclass
 class Script:
@@ -79,7 +81,7 @@ class ChatModel(BaseChatModel):
 
     def _generate(self, messages, stop=None, run_manager=None, **settings):
         reply = self.script.next()
-        usage = {"input_tokens": 70, "output_tokens": 30, "total_tokens": 100}
+        usage = TOKENS | {"total_tokens": sum(TOKENS.values())}
         if isinstance(reply, str):
             message = AIMessage(reply, usage_metadata=usage)
         else:
@@ -153,7 +155,7 @@ class ErrorsAsText(AbstractCapability):
 
 def function_model(script):
     def reply(messages, info):
-        said, usage = script.next(), pai.RequestUsage(input_tokens=70, output_tokens=30)
+        said, usage = script.next(), pai.RequestUsage(**TOKENS)
         if isinstance(said, str):
             return pai.ModelResponse([pai.TextPart(said)], usage=usage)
         return pai.ModelResponse([pai.ToolCallPart(n, a, id) for id, n, a in said], usage=usage)
@@ -222,7 +224,7 @@ def scripted_model(script):
             if isinstance(said, str)
             else [function_call(name, args, call_id=id) for id, name, args in said]
         )
-        usage = agents.Usage(requests=1, input_tokens=70, output_tokens=30, total_tokens=100)
+        usage = agents.Usage(requests=1, **TOKENS, total_tokens=sum(TOKENS.values()))
         return ModelStep(output=output, usage=usage)
 
     return ScriptedModel([ModelStep.respond(respond)] * 30)

@@ -257,3 +257,53 @@ def test_the_yes_to_an_earlier_question_does_not_approve_a_later_write():
     assert (shop.refunds, answers()) == ([], [])
     graph.invoke(Command(resume={shown.id: True}), THREAD)
     assert len(shop.refunds) == 1
+
+
+def test_langchains_own_form_of_yes_approves():
+    shop, agent = paused()
+    agent.step(Command(resume={"decisions": [{"type": "approve"}]}))
+    assert shop.refunds == [("W1", 80)]
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_an_edit_beside_a_credential_never_hands_the_tool_its_token(as_list):
+    got = []
+
+    def pay(to: dict | list) -> str:
+        """Pay."""
+        got.append(to)
+        return "paid"
+
+    def form(account):
+        return [account] if as_list else account
+
+    agent = LangChain(Shop().guard, [pay], writes="pay")
+    agent.say("Go", [("pay", {"to": form({"password": "hunter2", "amount": 80})})], "Done.")
+    shown = agent.paused[0].value["args"]["to"]
+    edited = form((shown[0] if as_list else shown) | {"amount": 5})
+    agent.step(Command(resume={"approved": True, "args": {"to": edited}}))
+    assert got == ([] if as_list else [{"password": "hunter2", "amount": 5}])
+    assert ("has a token" in agent.told[0]) == as_list
+
+
+def test_a_declared_parameter_stays_hidden_in_a_call_of_a_misspelt_tool():
+    shop = Shop()
+    shop.guard.declare("refund", redact="order_id")
+    agent = LangChain(shop.guard, shop.tools, writes="refund")
+    agent.say("Go", [("refnd", {"order_id": "1 Elm Street"})], "Sorry.")
+    assert "not a valid tool" in agent.told[0]
+    assert "Elm Street" not in str(spans() + spans("model"))
+
+
+@pytest.mark.parametrize("decorated", [False, True])
+def test_an_error_inside_a_command_unlocks_nothing(decorated):
+    shop = Shop(NO_APPROVAL, {"id": "seen", "kind": "require", "tools": "refund", "after": "check"})
+
+    def check(runtime: ToolRuntime) -> Command:
+        """Check."""
+        failed = ToolMessage("no", status="error", tool_call_id=runtime.tool_call_id)
+        return Command(update={"messages": [failed]})
+
+    tools = [shop.guard.tool(check) if decorated else check, shop.tools[1]]
+    LangChain(shop.guard, tools, writes="refund").say("Go", [("check", {})], [REFUND], "Sorry.")
+    assert decisions() == [("allow", "error"), ("deny", "blocked", "seen")]

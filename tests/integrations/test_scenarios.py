@@ -216,3 +216,37 @@ def test_rules_see_arguments_as_the_body_would(framework):
     assert spans()[0]["args"] == {"order_id": "W1", "amount": 5}
     assert "amount" in agent.told[1]
     assert all(span["status"] == "blocked" for span in spans()[1:])
+
+
+def test_shadow_mode_records_a_fault_of_the_adapter_and_runs_the_call(start, monkeypatch):
+    shop, agent = start(guard_options={"mode": "shadow"})
+    monkeypatch.setattr("checkrail_integrations._adapter.Attempt", lambda *_: 1 / 0)
+    agent.say("Refund W1", [REFUND], "Done.")
+    assert (shop.refunds, agent.told) == ([("W1", 80)], ["refunded 80"])
+    (fault,) = spans("guardrail")
+    assert "ZeroDivisionError" in fault["args"]["reason"]
+
+
+def test_shadow_mode_leaves_invalid_arguments_to_the_framework(start):
+    shop, agent = start(guard_options={"mode": "shadow"})
+    agent.say("Refund W1", [("refund", {"amount": "lots"})], "Sorry.")
+    assert (shop.refunds, agent.answer) == ([], "Sorry.")
+    assert "was refused" not in agent.told[0]
+
+
+def test_shadow_mode_runs_a_call_whose_session_is_another_actors(start):
+    shop, agent = start(guard_options={"mode": "shadow"}, actor="u17")
+    with shop.guard.session("chat", actor="u99"):
+        pass
+    with pytest.warns(PolicyWarning, match="another actor"):
+        agent.say("Refund W1", [REFUND], "Done.")
+    assert shop.refunds == [("W1", 80)]
+
+
+@pytest.mark.parametrize("framework", DRIVERS[:-1], ids=lambda driver: driver.__name__)
+def test_the_write_group_can_name_a_decorated_tool_as_the_framework_does(framework):
+    shop = Shop(settings={"groups": {"write": "ref*"}})
+    tools = [shop.tools[0], shop.guard.tool(shop.tools[1], name="payments.refund")]
+    with pytest.warns(PolicyWarning, match="matches no tool"):
+        framework(shop.guard, tools).say("Refund W1", [LOOKUP], [REFUND])
+    assert (shop.refunds, decisions()) == ([], [RAN, WAITING])

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from pydantic_ai import RequestUsage
 
 from checkrail import Denied, PolicyWarning
 from tests.integrations.drivers import (
@@ -200,3 +201,29 @@ def test_each_example_refunds_once_after_approval(example, capsys):
     runpy.run_path(str(ROOT / "examples" / "frameworks" / f"{example}.py"), run_name="__main__")
     assert "Refunded 80" in capsys.readouterr().out
     assert [span["status"] for span in spans()] == ["blocked", "ok"]
+
+
+@pytest.mark.parametrize("framework", [PydanticAI, OpenAIAgents])
+def test_a_model_that_reports_no_usage_is_not_free(framework, monkeypatch):
+    monkeypatch.setattr(
+        "tests.integrations.drivers.TOKENS", {"input_tokens": 0, "output_tokens": 0}
+    )
+    # This would make up a count for a scripted model.
+    monkeypatch.setattr(
+        "pydantic_ai.models.function._estimate_usage", lambda *_, **__: RequestUsage()
+    )
+    budget = {"id": "tokens", "kind": "limit", "tools": "$model", "sum": "usage.total_tokens"}
+    _, agent = start(framework, budget | {"max": 1000})
+    with pytest.raises(Denied, match=r"reported no usage\.total_tokens"):
+        agent.say("Look", [LOOKUP], "Never said.")
+
+
+@each_framework
+@pytest.mark.filterwarnings("ignore::checkrail.PolicyWarning")
+def test_a_declared_parameter_stays_hidden_where_the_framework_renames_its_tool(framework):
+    shop = Shop()
+    renamed = shop.guard.tool(shop.tools[0], name="orders.get", redact="order_id")
+    secret = ("get_order", {"order_id": "1 Elm Street"})
+    framework(shop.guard, [renamed]).say("Look", [secret], "Seen.")
+    assert shop.lookups == ["1 Elm Street"]
+    assert "Elm Street" not in str(read_spans("traces"))
