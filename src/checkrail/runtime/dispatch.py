@@ -166,10 +166,9 @@ class _Dispatch:
 
     def _prepare(self, asked: ToolCall, reply_id: str, was_seen: bool) -> _Job | _Refusal:
         if asked.name not in self._offered:
-            # It may be a misspelling of any tool, so whatever any of them hides stays hidden.
-            hidden = {name for tool in self._services.tools.values() for name in tool.redact}
             reason = f"there is no such tool ({suggest(asked.name, self._offered)})"
-            return self._refusal(asked, Tool(asked.name, redact=(*hidden,)), "unknown_tool", reason)
+            hidden = self._services.tool_named(asked.name).redact
+            return self._refusal(asked, Tool(asked.name, redact=hidden), "unknown_tool", reason)
         tool, receiver = self._offered[asked.name]
         binder = tool.binder
         assert binder and tool.function

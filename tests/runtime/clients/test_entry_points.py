@@ -322,3 +322,39 @@ def test_any_model_function_is_read_like_a_client(api, as_dict):
         assert refusal(ask).rule == "budget"
     span = spans_of("model")[0]
     assert (span["usage"], span["text"], len(span["tool_calls"])) == (USAGE, TEXT, 1)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("returned", [lambda reply: reply, lambda reply: "just text"])
+async def test_a_model_function_and_its_wrapped_clients_request_are_one_call(is_async, returned):
+    guard = guard_with(
+        BUDGET | {"max": 121}, {"id": "n", "kind": "limit", "tools": "$model", "max": 2}
+    )
+    client = guard.wrap(Provider().client_for("chat", is_async))
+
+    async def ask_async():
+        return returned(await create(client))
+
+    ask = ask_async if is_async else lambda: returned(create(client))
+    ask = guard.tool(ask, name="ask", type="model")
+    with guard.session():
+        for _ in range(2):
+            await ask() if is_async else ask()
+    spans = spans_of("model")
+    assert [(span["name"], span["usage"]) for span in spans] == [("ask", USAGE)] * 2
+    assert all(span["result"] for span in spans)
+
+
+@pytest.mark.parametrize(
+    ("body", "requests"),
+    [
+        (lambda client: [create(client), create(client)], 2),
+        (lambda client: list(client.chat.completions.create(**question("chat"), stream=True)), 1),
+    ],
+)
+def test_a_model_functions_further_requests_and_streams_are_charged_once(body, requests):
+    guard = guard_with(BUDGET | {"max": 1000})
+    client = guard.wrap(Provider().client())
+    with guard.session():
+        guard.tool(lambda: body(client), name="ask", type="model")()
+    assert sum(span["usage"]["total_tokens"] for span in spans_of("model")) == 120 * requests

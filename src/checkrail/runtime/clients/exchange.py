@@ -38,6 +38,9 @@ class Exchange:
         self._plain_options = options
         self._options = _asking_for_usage(options, request) if streamed else options
         joined = _adapters_call(services)
+        # A model function goes on after its request, so it is told the reply and ends by itself.
+        self._function = None if joined else _model_function(services, streamed)
+        joined = joined or self._function
         self._is_admitted = joined is not None
         self._call = joined or Call(
             *whereabouts(services),
@@ -102,7 +105,7 @@ class Exchange:
 
     def _pinned(self, client: Any, is_async: bool) -> Any:
         """The client or, in a replay, a copy that is served the recorded reply."""
-        stand_in = self._call.stand_in()
+        stand_in = None if self._function else self._call.stand_in()
         if stand_in is None:
             return client
         import httpx2
@@ -128,6 +131,8 @@ class Exchange:
         was_read = not isinstance(error, Exception) or type(error).__name__ == "APITimeoutError"
         if self._arrived or was_read:
             self._settle(self._read_body, error)
+        elif self._function:
+            self._function.reply = None  # it may try again, or another model
         elif error:
             self._call.fail(error, {"provider": self._provider, "model": self._request.model})
 
@@ -154,7 +159,9 @@ class Exchange:
             log.error("a model's reply could not be read", error=type(fault).__name__)
             reply = self._estimated({}, 0)
         reply = {"provider": self._provider, "model": self._request.model} | reply
-        if error is None:
+        if self._function:
+            self._function.reply = reply
+        elif error is None:
             self._call.succeed(MISSING, reply)
         else:
             self._call.fail(error, reply)
@@ -193,6 +200,22 @@ def _adapters_call(services: Services) -> Call | None:
             except IndexError:  # a parallel request took it
                 break
     return None
+
+
+def _model_function(services: Services, streamed: bool) -> Call | None:
+    """The call of a `guard.tool(type="model")` function, if this is the request that it stands for.
+
+    A stream can outlive the function. It is a call of its own, and the function is charged nothing.
+    """
+    frame = current_frame(services)
+    call = frame.call if frame and frame.joinable is None else None
+    if not (call and call.type == "model" and call.is_running):
+        return None
+    with services.lock:
+        if call.reply is not None:
+            return None
+        call.reply = {"usage": {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}}
+    return None if streamed else call
 
 
 def _asking_for_usage(options: Any, request: Request) -> Any:
