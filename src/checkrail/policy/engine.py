@@ -66,12 +66,10 @@ class Engine:
         self._checkers = [rule.checker(setting) for rule in policy.active_rules]
         self._by_key = {checker.key: checker for checker in self._checkers}
         writes = Selector(listed(policy.groups.get("write")), {})
-        self._is_write = lru_cache(_MAX_PLANS)(writes.covers)
+        # Whether the policy's `write` group names a tool.
+        self.is_write = lru_cache(_MAX_PLANS)(writes.covers)
+        self._error_when = policy.error_condition
         self._plans: dict[tuple[str, str, bool], Plan] = {}
-
-    def is_write(self, name: str) -> bool:
-        """Whether the policy's `write` group names this tool."""
-        return self._is_write(name)
 
     def plan(self, step: Step) -> Plan:
         key = (step.name, step.type, step.write)
@@ -97,11 +95,11 @@ class Engine:
             locks=any(checker.locks for checker in judges),
         )
 
-    def judge(self, step: Step, state: State) -> Verdict:
+    def judge(self, step: Step, state: State, plan: Plan | None = None) -> Verdict:
         """Run every rule. Nothing is used up. Deny beats ask, and ask beats allow."""
         findings: list[Finding] = []
         judged = []
-        for checker in self.plan(step).judges:
+        for checker in (plan or self.plan(step)).judges:
             applies = YES
             try:
                 if checker.when is not None:
@@ -174,12 +172,12 @@ class Engine:
         terms = (getattr(self.policy.rule(id), "expires", None) for id in asking)
         return any(term is not None and now - given >= term for term in terms)
 
-    def start(self, step: Step, verdict: Verdict, state: State) -> Holds:
+    def start(self, step: Step, verdict: Verdict, state: State, plan: Plan | None = None) -> Holds:
         """Reserve what a call that is about to run uses, its approval included."""
         holds: Holds = {}
         if verdict.approval:
             holds[_APPROVAL_HOLD] = state.session.pop(verdict.approval["key"], None)
-        for checker in self.plan(step).watchers:
+        for checker in (plan or self.plan(step)).watchers:
             hold = checker.start(step, state, checker.id in verdict.judged)
             if hold is not None:
                 holds[checker.key] = hold
@@ -212,10 +210,10 @@ class Engine:
 
     def status_of(self, step: Step, result: Any) -> tuple[Status, bool]:
         """The status of a call that returned this, and whether a hidden value could change it."""
-        if self.policy.error_condition is None or step.type in ("model", "final"):
+        if self._error_when is None or step.type in ("model", "final"):
             return "ok", False
         scope = step.with_result(result)
-        failed, doubtful = self._meets(self.policy.error_condition, scope)
+        failed, doubtful = self._meets(self._error_when, scope)
         if not failed:
             return "ok", doubtful
         if not step.write:

@@ -30,11 +30,6 @@ class Admission:
     replays: list[str] | None = None
 
 
-def is_tracked(call: Recording) -> bool:
-    """Whether the store must know that this call is running, in case its process dies."""
-    return call.step.write or call.plan.locks
-
-
 def admit(
     call: Recording,
     call_id: str | None,
@@ -54,13 +49,13 @@ def admit(
     if replay_key and (earlier := state.session.get(replay_key)):
         seq = ledger.tick(state, link.root_id, now)
         return Admission(Verdict("allow"), seq, answer_seq=answer_seq, replays=earlier)
-    verdict = engine.judge(step, state)
+    verdict = engine.judge(step, state, call.plan)
     admission = Admission(verdict)
     admission.answer_seq = answer_seq
     if verdict.decision == "allow" or link.services.shadow:
-        admission.holds = engine.start(step, verdict, state)
+        admission.holds = engine.start(step, verdict, state, call.plan)
         admission.seq = ledger.tick(state, link.root_id, now)
-        if is_tracked(call):
+        if call.is_tracked:
             record = _open_record(call, admission.holds, replay_key)
             ledger.open_call(state, record | recovery.open_record(call, admission.seq, verdict))
         return admission

@@ -37,7 +37,8 @@ class Call:
     """
 
     __slots__ = (
-        "_asks", "_holds", "_link", "_parent_id", "_recording", "_reply_id", "_running",
+        "_asks", "_holds", "_link", "_parent_id", "_recording", "_replay_key", "_reply_id",
+        "_running",
         "_services", "_tool", "_wait_until", "args", "call_id", "denial", "edits", "reply",
     )  # fmt: skip
 
@@ -57,6 +58,7 @@ class Call:
         self._holds: Holds | None = None
         # Holds one item while the body may run. Taking it is atomic, so a call ends once.
         self._running: list[bool] = []
+        self._replay_key: str | None = None
         self._asks = 0
         self._wait_until = 0.0
         # What the approver changed. None while the body could not be given changed arguments.
@@ -134,7 +136,10 @@ class Call:
             await self.afail(error)
             raise
         FRAME.set(outer)
-        await self.asucceed(result)
+        if self._services.store.blocking:
+            await self.asucceed(result)
+        else:
+            self.succeed(result)
         return result
 
     def frame(self, joinable: bool = False) -> Frame:
@@ -176,6 +181,9 @@ class Call:
 
     async def abegin(self) -> None:
         services, off_loop = self._services, self._services.off_loop
+        if services.approver is None and not (services.store.blocking or services.wait):
+            self.begin()  # there is nothing to wait for
+            return
         if services.wait:
             self._wait_until = asking.waiting_deadline(services, is_async=True)
         request = await off_loop(partial(self._attempt, None), undo=self.withdraw)
@@ -206,7 +214,8 @@ class Call:
                 services.retry_unsettled()
             if services.store.blocking:
                 upkeep.keep(services)
-            work = partial(admit, recording, self.call_id, self._replay_key(), answered, may_ask)
+            self._replay_key = self._find_replay_key() if self._reply_id else None
+            work = partial(admit, recording, self.call_id, self._replay_key, answered, may_ask)
             admission = services.store.transact(self._link.id, now, work)
         except Exception as error:
             if isinstance(error, Unconfirmed):
@@ -253,7 +262,7 @@ class Call:
             self._announce_write()
         return None
 
-    def _replay_key(self) -> str | None:
+    def _find_replay_key(self) -> str | None:
         # Models reuse call ids, so an id proves nothing without the reply that it came in.
         if not (self.call_id and self._reply_id) or self._services.shadow:
             return None
@@ -349,7 +358,7 @@ class Call:
         ending = read_ending(self._recording, status, result, error, reply or self.reply or None)
         if self._reply_id and result is not MISSING:
             self._link.memo.keep_result(self.span_id, result)
-        settle(self._recording, self._holds, ending, self._replay_key())
+        settle(self._recording, self._holds, ending, self._replay_key)
 
 
 def earlier_result(replay: AlreadyRan) -> Any:

@@ -20,7 +20,7 @@ from checkrail.trace.values import snapshot, snapshot_args
 class Recording:
     """Takes real values in, and lets only redacted ones into `span`."""
 
-    __slots__ = ("engine", "known", "link", "plan", "span", "step", "tool")
+    __slots__ = ("engine", "is_tracked", "known", "link", "plan", "span", "step", "tool")
 
     def __init__(
         self, link: Link, parent_id: str, tool: Tool, arguments: Mapping[str, Any]
@@ -43,6 +43,8 @@ class Recording:
             None, link.context, link.actor, unreadable,
         )  # fmt: skip
         self.plan = self.engine.plan(step)
+        # Whether the store must know that the call is running, in case its process dies.
+        self.is_tracked = write or self.plan.locks
         self.span: dict[str, Any] = {
             "v": FORMAT_VERSION,
             "trace_id": link.trace_id,

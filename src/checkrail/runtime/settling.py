@@ -7,7 +7,6 @@ from typing import Any
 from checkrail.policy.paths import MISSING
 from checkrail.policy.steps import WITHDRAWN, Ending, Holds, State, StoreError
 from checkrail.runtime import ledger
-from checkrail.runtime.admission import is_tracked
 from checkrail.runtime.foreign import PLAIN, failure_text
 from checkrail.runtime.recording import Recording
 from checkrail.runtime.replies import reply_fields
@@ -61,7 +60,7 @@ def settle(call: Recording, holds: Holds | None, ending: Ending, replay_key: str
         except Exception as fault:
             log.error("a call could not be settled", error=call.shown(repr(fault)))
             # Only a tracked call can be settled twice without being counted twice.
-            is_safe = is_tracked(call) or not isinstance(fault, Unconfirmed)
+            is_safe = call.is_tracked or not isinstance(fault, Unconfirmed)
             if isinstance(fault, StoreError) and is_safe:
                 late = partial(_settle_late, call, holds, ending, replay_key)
                 call.link.services.unsettled.append(late)
@@ -86,7 +85,7 @@ def _store(call: Recording, holds: Holds, ending: Ending, replay_key: str | None
 def _finish(
     call: Recording, holds: Holds, ending: Ending, replay_key: str | None, state: State
 ) -> ledger.Settled:
-    opened = call.step if is_tracked(call) else None
+    opened = call.step if call.is_tracked else None
     settled = ledger.settle(state, call.engine, call.link.root_id, holds, ending, opened)
     if replay_key and settled[0] and ending.status not in _UNFINISHED:
         state.session[replay_key] = [call.step.id, ending.status]
