@@ -5,6 +5,7 @@ from datetime import date
 from decimal import Decimal
 from pathlib import Path
 
+import httpx2
 import pytest
 from pydantic import BaseModel
 
@@ -396,3 +397,13 @@ def test_the_model_is_offered_only_the_tools_that_could_run_now():
         verify()
         assert session.allowed_tools([chat, claude, hosted]) == [chat, hosted]
     assert statuses() == ["ok"]
+
+
+def test_a_declared_value_stays_hidden_in_the_reply_that_garbles_the_call():
+    guard = guard_with()
+    add_refund(guard, redact="address")
+    reply = asking(("refnd", {"address": "12 Elm Row"}), ("refund", {"adress": "12 Elm Row"}))
+    with guard.session():
+        create(guard.wrap(Provider(httpx2.Response(200, json=reply)).client()))
+    assert [call["name"] for call in spans_of("model")[0]["tool_calls"]] == ["refnd", "refund"]
+    assert "Elm" not in trace_text()

@@ -171,7 +171,9 @@ class SqliteStore(DurableStore):
             problem = "is not a file" if path.exists() else "does not exist"
             raise WrongStore(f"{path} {problem}; after sqlite:/// comes the path of the store")
         self._inode = path.stat().st_ino
-        db = sqlite3.connect(path, self._timeout, isolation_level=None, check_same_thread=False)
+        db = sqlite3.connect(
+            path, timeout=self._timeout, isolation_level=None, check_same_thread=False
+        )
         try:
             self._prepare(db, deadline)
         except BaseException:
