@@ -65,6 +65,7 @@ class Engine:
         setting = Setting(policy.groups, self._comparer)
         self._checkers = [rule.checker(setting) for rule in policy.active_rules]
         self._by_key = {checker.key: checker for checker in self._checkers}
+        self._hears_of_success = {each.key for each in self._checkers if "ok" in each.finishes_on}
         writes = Selector(listed(policy.groups.get("write")), {})
         # Whether the policy's `write` group names a tool.
         self.is_write = lru_cache(_MAX_PLANS)(writes.covers)
@@ -185,7 +186,9 @@ class Engine:
 
     def finish(self, holds: Holds, ending: Ending, state: State) -> list[dict[str, str]]:
         """Settle a call, and return the machines that it moved."""
-        changes = []
+        changes: list[dict[str, str]] = []
+        if ending.status == "ok" and self._hears_of_success.isdisjoint(holds):
+            return changes
         for key, hold in holds.items():
             checker = self._by_key.get(key)
             if checker is not None and ending.status in checker.finishes_on:

@@ -81,12 +81,6 @@ class Comparer:
         shorter, longer = sorted((TOKEN.split(left)[0], TOKEN.split(right)[0]), key=len)
         return UNSEEN if longer.startswith(shorter) else NO
 
-    def ordered(self, left: Any, right: Any, signs: tuple[int, ...]) -> Truth:
-        sign = order(left, right)
-        if sign is not None:
-            return YES if sign in signs else NO
-        return UNSEEN if self.is_hidden(left) or self.is_hidden(right) else UNDECIDED
-
     def among(self, value: Any, items: Any) -> Truth:
         if self.is_hidden(items):
             return UNSEEN
@@ -169,7 +163,13 @@ def _preview(value: Any) -> str | None:
 
 
 def _ordering(*signs: int) -> Callable[[Comparer, Any, Any], Truth]:
-    return lambda comparer, left, right: comparer.ordered(left, right, signs)
+    def compare(comparer: Comparer, left: Any, right: Any) -> Truth:
+        sign = order(left, right)
+        if sign is not None:
+            return YES if sign in signs else NO
+        return UNSEEN if comparer.is_hidden(left) or comparer.is_hidden(right) else UNDECIDED
+
+    return compare
 
 
 ORDERINGS = {

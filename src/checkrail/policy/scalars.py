@@ -13,6 +13,7 @@ EXACT = Context(prec=1000)
 
 _DECIMAL_TEXT = re.compile(r"[+-]?[0-9]{1,400}(\.[0-9]{1,400})?")
 _ISO_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+_NATIVE = (int, float)
 _WIDEST_ZONE = timedelta(hours=14)
 
 
@@ -44,15 +45,12 @@ def as_time(value: Any) -> datetime | None:
     return None
 
 
-def _is_small(value: Any) -> bool:
-    """Whether it is a number that compares natively as its decimal would."""
-    return (type(value) is int or type(value) is float) and -9e15 < value < 9e15
-
-
 def order(left: Any, right: Any) -> int | None:
     """-1, 0 or 1 for two numbers or two times; None where they have no order."""
     first, second = left, right
-    if not (_is_small(left) and _is_small(right)):
+    are_native = type(left) in _NATIVE and type(right) in _NATIVE
+    # Below 2**53, ints and floats compare just as their decimals would.
+    if not (are_native and -9e15 < left < 9e15 and -9e15 < right < 9e15):
         first, second = as_number(left), as_number(right)
     if first is not None and second is not None:
         return 1 if first > second else -1 if first < second else 0

@@ -180,10 +180,11 @@ class Call:
             request = self._attempt(answered)
 
     async def abegin(self) -> None:
-        services, off_loop = self._services, self._services.off_loop
+        services = self._services
         if services.approver is None and not (services.store.blocking or services.wait):
             self.begin()  # there is nothing to wait for
             return
+        off_loop = services.off_loop
         if services.wait:
             self._wait_until = asking.waiting_deadline(services, is_async=True)
         request = await off_loop(partial(self._attempt, None), undo=self.withdraw)

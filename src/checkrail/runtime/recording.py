@@ -16,6 +16,8 @@ from checkrail.trace.patterns import credentials_in
 from checkrail.trace.span import FORMAT_VERSION
 from checkrail.trace.values import snapshot, snapshot_args
 
+_time_from = datetime.fromtimestamp
+
 
 class Recording:
     """Takes real values in, and lets only redacted ones into `span`."""
@@ -80,7 +82,7 @@ class Recording:
 
     def stamp(self) -> float:
         now = self.step.at = self.link.services.clock()
-        self.span["start"] = datetime.fromtimestamp(now, UTC)
+        self.span["start"] = _time_from(now, UTC)
         return now
 
     def shown(self, value: Any) -> Any:

@@ -4,12 +4,12 @@ They are plain closures: unlike proxies, those keep their guard when copied or c
 """
 
 import asyncio
-import functools
 import inspect
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import WRAPPER_UPDATES, partial, update_wrapper
 from typing import Any
 
 from checkrail.runtime.call import Call, earlier_result
@@ -113,8 +113,8 @@ def guard_function(services: Services, tool: Tool, function: Callable[..., Any])
     else:
         wrapper = _wrap_function(guarded)
     # A callable object's own attributes are its state, not the wrapper's.
-    updated = functools.WRAPPER_UPDATES if inspect.isroutine(function) else ()
-    return replace(tool, function=functools.update_wrapper(wrapper, function, updated=updated))
+    updated = WRAPPER_UPDATES if inspect.isroutine(function) else ()
+    return replace(tool, function=update_wrapper(wrapper, function, updated=updated))
 
 
 def _wrap_function(guarded: _Guarded) -> Callable[..., Any]:
@@ -178,7 +178,7 @@ def _wrap_coroutine(guarded: _Guarded) -> Callable[..., Any]:
             call = await guarded.abegin(args, kwargs)
         except AlreadyRan as replay:
             return earlier_result(replay)
-        return await call.await_body(lambda: guarded.invoke(call, args, kwargs))
+        return await call.await_body(partial(guarded.invoke, call, args, kwargs))
 
     return wrapper
 

@@ -50,8 +50,9 @@ class MemoryStore(Store):
                 self._is_working = True
                 if state is None:
                     return self._transact_new(session_id, now, work)
-                state.last_used = now
-                self._sessions.move_to_end(session_id)
+                if abs(now - state.last_used) >= 1:  # idleness is kept to the second
+                    state.last_used = now
+                    self._sessions.move_to_end(session_id)
                 result = work(state)
             finally:
                 self._is_working = False

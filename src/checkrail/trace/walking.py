@@ -88,10 +88,11 @@ class Walk:
             return self._dict_and_keys(value, level)
         copy = value
         for key, item in value.items():
-            if type(item) is str:
+            kind = type(item)
+            if kind is str:
                 if len(item) < SHORT and is_plain(item):
                     continue
-            elif type(item) in (int, float) and abs(item) < _SHORTEST_NUMBER:
+            elif (kind is int or kind is float) and abs(item) < _SHORTEST_NUMBER:
                 continue
             if (changed := self.value(item, None, level)) is not item:
                 if copy is value:

@@ -176,14 +176,18 @@ class LimitChecker(Checker[Limit]):
         if self._window is not None:
             table[f"{key}#{entry}"] = [at, _store(cost)]
             end += 1
-        total = total + 1 if self._only_counts else _store(_add(_load(total), cost))
-        table[key] = [total, first, end]
+        table[key] = [_store(_add(_load(total), cost)), first, end]
         return entry
 
     def start(self, step: Step, state: State, applies: bool) -> Any:
         if not applies:
             return None
-        key, cost = self._account(step, state), self._cost(step)
+        key = self._account(step, state)
+        if self._only_counts and isinstance(key, str):
+            table = self.table(state)
+            table[key] = [table.get(key, _UNUSED)[0] + 1, 0, 0]
+            return [key, 1, 0]
+        cost = self._cost(step)
         # Only shadow mode gets here with a cost that is refused. It must not refill the budget.
         if not isinstance(key, str) or type(cost) is Absent or cost < 0:
             return None
