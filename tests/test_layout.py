@@ -5,7 +5,8 @@ import importlib
 import subprocess
 import sys
 
-import checkrail
+import pytest
+
 from tests.support import ROOT
 
 MAY_IMPORT = {
@@ -16,24 +17,29 @@ MAY_IMPORT = {
     "grading": {"policy", "trace"},
     "analysis": {"grading", "policy", "trace"},
 }
-PUBLIC = [
-    "AlreadyRan",
-    "Approval",
-    "ApprovalRequest",
-    "ApprovalRequired",
-    "Call",
-    "Denied",
-    "Guard",
-    "InputError",
-    "Policy",
-    "PolicyError",
-    "PolicyWarning",
-    "Session",
-    "Sink",
-    "StoreError",
-    "UnknownWrite",
-    "ask_in_terminal",
-]
+PUBLIC = {
+    "checkrail": """
+        AlreadyRan Approval ApprovalRequest ApprovalRequired Call Denied Guard InputError Policy
+        PolicyError PolicyWarning Session Sink StoreError UnknownWrite ask_in_terminal
+    """,
+    "checkrail.rules": """
+        AllowOnly Custom Forbid Grounded Limit Machine NoBlindRetry NoUnresolvedError ProposedCall
+        RecordedStep Repeat Require RequireApproval Transition
+    """,
+    "checkrail.grading": """
+        Case Grade Grader Report Run Violation grade load_runs map_runs
+    """,
+    "checkrail.grading.judge": """
+        Calibration Judge Rubric Verdict calibrate chat_model
+    """,
+    "checkrail.analysis": """
+        Backtest Verification backtest graph verify
+    """,
+    "checkrail.testing": """
+        CaseResult FakeClock MemoryGuard Replay ReplayError Trial Turn assert_before
+        assert_has_span assert_max_count assert_no_tool assert_trajectory replay run_case
+    """,
+}
 # These run a live agent again.
 ALSO_USE_THE_RUNTIME = {"replay", "regression"}
 
@@ -75,9 +81,11 @@ def test_adapters_use_public_names_only():
     assert all(name in importlib.import_module(module).__all__ for module, name in used if name)
 
 
-def test_the_public_names_are_these():
-    assert sorted(checkrail.__all__) == PUBLIC
-    assert all(hasattr(checkrail, name) for name in checkrail.__all__)
+@pytest.mark.parametrize("package", PUBLIC)
+def test_the_public_names_are_these(package):
+    module = importlib.import_module(package)
+    assert sorted(module.__all__) == PUBLIC[package].split()
+    assert all(hasattr(module, name) for name in module.__all__)
 
 
 def test_importing_checkrail_loads_no_framework_sdk_or_command_line_library():

@@ -122,8 +122,8 @@ class Call:
 
     async def await_body(self, body: Callable[[], Awaitable[T]], joinable: bool = False) -> T:
         """Run and settle a call that has begun."""
-        outer = FRAME.get()
-        FRAME.set(self.frame(joinable))
+        frame = self.frame(joinable)
+        FRAME.set(frame)
         try:
             stand_in = self.stand_in()
             result: T = stand_in() if stand_in else await body()
@@ -132,10 +132,10 @@ class Call:
             self.fail(error)
             raise
         except BaseException as error:
-            FRAME.set(outer)
+            FRAME.set(frame.outer)
             await self.afail(error)
             raise
-        FRAME.set(outer)
+        FRAME.set(frame.outer)
         if self._services.store.blocking:
             await self.asucceed(result)
         else:

@@ -114,8 +114,8 @@ class Recording:
         self.span |= {"decision": "deny", "rules": [rule], "reason": self.shown(reason)}
 
     def note_result(self, result: Any) -> None:
-        services = self.link.services
         if result is not MISSING:
+            services = self.link.services
             redacted = services.redactor.redact(result, self.known)
             self.span["result"] = services.shorten(redacted, self.plan.result_read)
 

@@ -66,18 +66,6 @@ class _Guarded:
         call.edits = {}
         return call, False
 
-    def begin(self, args: Args, kwargs: Kwargs) -> Call:
-        call, is_admitted = self.make_call(args, kwargs)
-        if not is_admitted:
-            call.begin()
-        return call
-
-    async def abegin(self, args: Args, kwargs: Kwargs) -> Call:
-        call, is_admitted = self.make_call(args, kwargs)
-        if not is_admitted:
-            await call.abegin()
-        return call
-
     def invoke(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
         if call.edits:
             args, kwargs = self.binder.edited(args, kwargs, call.edits)
@@ -119,8 +107,10 @@ def guard_function(services: Services, tool: Tool, function: Callable[..., Any])
 
 def _wrap_function(guarded: _Guarded) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        call, is_admitted = guarded.make_call(args, kwargs)
         try:
-            call = guarded.begin(args, kwargs)
+            if not is_admitted:
+                call.begin()
         except AlreadyRan as replay:
             return earlier_result(replay)
         token = FRAME.set(call.frame())
@@ -174,8 +164,10 @@ def _settle_future(call: Call, done: Any) -> None:
 
 def _wrap_coroutine(guarded: _Guarded) -> Callable[..., Any]:
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
+        call, is_admitted = guarded.make_call(args, kwargs)
         try:
-            call = await guarded.abegin(args, kwargs)
+            if not is_admitted:
+                await call.abegin()
         except AlreadyRan as replay:
             return earlier_result(replay)
         return await call.await_body(partial(guarded.invoke, call, args, kwargs))
@@ -185,8 +177,10 @@ def _wrap_coroutine(guarded: _Guarded) -> Callable[..., Any]:
 
 def _wrap_generator(guarded: _Guarded) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        call, is_admitted = guarded.make_call(args, kwargs)
         try:
-            call = guarded.begin(args, kwargs)
+            if not is_admitted:
+                call.begin()
         except AlreadyRan as replay:
             return (yield from earlier_result(replay))
         return (yield from _drive(call, lambda: guarded.invoke(call, args, kwargs)))
@@ -231,7 +225,9 @@ def _drive(call: Call, make: Callable[[], Any]) -> Generator[Any, Any, Any]:
 
 def _wrap_async_generator(guarded: _Guarded) -> Callable[..., Any]:
     async def begin(*args: Any, **kwargs: Any) -> tuple[Call, Callable[[], Any]]:
-        call = await guarded.abegin(args, kwargs)
+        call, is_admitted = guarded.make_call(args, kwargs)
+        if not is_admitted:
+            await call.abegin()
         return call, lambda: guarded.invoke(call, args, kwargs)
 
     return _async_driver(begin)
