@@ -190,3 +190,12 @@ def test_a_policy_that_has_been_used_survives_pickling(name):
     copy = pickle.loads(pickle.dumps(policy))
     assert [Run(copy).judge(tool) for tool in tools] == verdicts
     assert copy.digest == policy.digest
+
+
+def test_a_changed_copy_of_a_policy_enforces_the_change():
+    original = Policy.load({"defaults": False})
+    assert original.active_rules == []
+    stricter = Policy.load({"rules": [{"id": "never", "kind": "forbid"}]})
+    changed = original.model_copy(update={"rules": stricter.rules})
+    assert [rule.id for rule in changed.active_rules] == ["never"]
+    assert changed.digest != original.digest

@@ -1,8 +1,8 @@
 """The base of every part of a policy, and the kinds of field that several parts have."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
@@ -29,6 +29,13 @@ class Part(BaseModel):
             if isinstance(data.get("id"), str):
                 error.rule = data["id"]
             raise error from None
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Without what was cached of the original, which a changed copy would go on enforcing."""
+        copied = super().model_copy(update=update, deep=deep)
+        for name in vars(self).keys() - type(self).model_fields.keys():
+            del vars(copied)[name]
+        return copied
 
 
 def _translate(invalid: ValidationError, model: type[BaseModel]) -> PolicyError:
